@@ -1,0 +1,81 @@
+"""Arithmetic shared by the engine, the optimizers and the results."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Up to this many parameters, sums and loops over them are written out, so that the compiler
+# vectorizes along the lanes.
+UNROLL = 12
+
+
+def total(array: Array) -> Array:
+    """The sum over the first axis."""
+    if not 0 < len(array) <= UNROLL + 1:
+        return array.sum(0)
+    return functools.reduce(operator.add, jnp.unstack(array))
+
+
+def every(mask: Array) -> Array:
+    return total(jnp.where(mask, 0.0, 1.0)) == 0
+
+
+def norm(vector: Array) -> Array:
+    return jnp.sqrt(total(vector * vector))
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    """The product of a (rows, columns, lanes) matrix and a (columns, lanes) vector."""
+    return total(jnp.swapaxes(matrix * vector, 0, 1))
+
+
+def product(left: Array, right: Array) -> Array:
+    """The product of two matrices, lane by lane."""
+    if len(right) > UNROLL:
+        return jnp.einsum("abl,bcl->acl", left, right)
+    return total(jnp.swapaxes(left, 0, 1)[:, :, None] * right[:, None])
+
+
+def inverse_or_zero(value: Array) -> Array:
+    return jnp.where(value > 0, 1 / jnp.where(value > 0, value, 1), 0)
+
+
+def choose(mask: Array, yes: Any, no: Any) -> Any:
+    """`jnp.where` over two trees."""
+    return jax.tree.map(lambda a, b: jnp.where(mask, a, b), yes, no)
+
+
+def rank_tolerance(dtype: Any) -> float:
+    """The share of a column that must be its own, beyond the others', for it to count."""
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
+def null_tolerance(dtype: Any) -> float:
+    """The share of a redundant direction below which a component is taken for rounding."""
+    return float(jnp.finfo(dtype).eps) ** 0.4
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is JAX's, else `numpy`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def special(name: str, *args: Any) -> Any:
+    """A function of `scipy.special`. JAX lacks the t distribution, so traced values call back."""
+    import scipy.special
+
+    function = getattr(scipy.special, name)
+    if namespace(*args) is np:
+        return function(*(np.asarray(arg, np.float64) for arg in args))
+    arrays = jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args))
+    result = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
+
+    def call(*values: Any) -> np.ndarray:
+        return np.asarray(special(name, *map(np.asarray, values)), result.dtype)
+
+    return jax.pure_callback(call, result, *arrays, vmap_method="broadcast_all")

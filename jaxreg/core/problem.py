@@ -1,0 +1,134 @@
+"""A validated problem, the progress made on it, and its solution."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.core.protocols import Loss, Optimizer
+from jaxreg.tracing.fingerprint import Keyed
+from jaxreg.tracing.program import Program
+
+
+class Data(NamedTuple):
+    """The arrays of a problem. Each has an axis of datasets, of size 1 where it is common."""
+
+    y: Any  # NaN where missing; a complex value is a trailing pair
+    x: tuple[Any, ...]
+    sigma: Any
+    weights: Any
+    start: Any  # start and bounds are of the estimated parameters alone
+    lower: Any
+    upper: Any
+    fixed: Any
+
+    def faults(self, loss: Loss) -> Iterator[tuple[Any, str]]:
+        """Masks of the values that cannot be meant, each with its complaint."""
+        mend = "Correct it, or mark the observation missing with NaN."
+        yield abs(self.y) == np.inf, f"y has an infinite value. {mend}"
+        yield loss.rejects(self.y), f"y must be {loss.requirement} for {loss!r}. {mend}"
+        for leaf in self.x:
+            yield abs(leaf) == np.inf, f"x has an infinite value. {mend}"
+        if self.sigma is not None:
+            bad = (self.sigma <= 0) | (self.sigma == np.inf)
+            yield bad, f"sigma must be positive and finite. {mend}"
+        if self.weights is not None:
+            bad = (self.weights < 0) | (self.weights == np.inf)
+            yield bad, f"weights must be finite and not negative. {mend}"
+        yield ~(abs(self.start) < np.inf), "init must be finite. Give each parameter a number."
+        if self.fixed is not None:
+            yield self.fixed != self.fixed, "fixed has a NaN. Give each held parameter a number."
+        if self.lower is not None:
+            bad = ~(self.lower <= self.upper) | (self.lower == np.inf) | (self.upper == -np.inf)
+            yield bad, "bounds must be (lower, upper) with lower <= upper; None is no bound."
+
+
+class PerDataset:
+    """Stands for an array of `Data` on the host, and makes only the datasets asked for."""
+
+    def __init__(self, take: Callable[[Any], Any]) -> None:
+        self.take = take
+
+
+class Programs(NamedTuple):
+    model: Program  # (*parameter leaves, *x leaves) -> prediction
+    loss: Program  # (prediction, y, *loss parameter leaves) -> value, weight
+
+
+class Structure(NamedTuple):
+    """What a compilation depends on besides programs and shapes."""
+
+    loss: Keyed[Loss]
+    optimizer: Keyed[Optimizer]
+    model_shapes: tuple[tuple[int, ...], ...]
+    loss_shapes: tuple[tuple[int, ...], ...]
+    order: Keyed[np.ndarray] | None  # takes (estimated, fixed) to the flat order
+    # For each leaf of x and each axis of y, the leaf's axis that runs along it. Known only for a
+    # pointwise model, and worked out only where NaN in x or minibatches need it.
+    x_axes: tuple[tuple[int | None, ...], ...] | None
+    batch_size: int | None
+    wants_errors: bool  # false where the Jacobian is too large to form unasked
+
+
+class Limits(NamedTuple):
+    tol: Any
+    max_iter: Any
+    seed: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    data: Data
+    programs: Programs
+    minibatch_programs: Programs | None  # traced at the length of a minibatch
+    limits: Limits
+    structure: Structure = field(metadata={"static": True})
+
+    def map_data(self, function: Callable[[Any], Any]) -> "Problem":
+        return replace(self, data=jax.tree.map(function, self.data))
+
+    def take(self, datasets: Any) -> "Problem":
+        """The problem of some datasets, by slice or by index, with real arrays throughout."""
+        return self.map_data(lambda a: a.take(datasets) if isinstance(a, PerDataset) else a)
+
+
+class Progress(NamedTuple):
+    """All that is needed to go on with a fit exactly where it paused."""
+
+    params: Any
+    optimizer_state: Any
+    steps: Any
+    idle_steps: Any
+    least_decrement: Any
+    peak_rank: Any
+
+
+class Role(IntEnum):
+    """A parameter's part in the covariance."""
+
+    IDENTIFIED = 0
+    ENTANGLED = 1  # counts towards the rank, but trades off against a redundant parameter
+    REDUNDANT = 2
+    AT_BOUND = 3
+
+
+class Errors(NamedTuple):
+    stderr: Any
+    # The columns of identified and entangled parameters are a root of the covariance. A redundant
+    # parameter's column is a direction in which the predictions do not change.
+    basis: Any
+    roles: Any
+
+
+class Solution(NamedTuple):
+    params: Any
+    status: Any
+    steps: Any
+    n_obs: Any
+    loss: Any
+    misfit: Any
+    errors: Errors | None

@@ -1,0 +1,125 @@
+"""What a loss and an optimizer must provide, and what they are given."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Loss(ABC):
+    """The cost of one observation. A subclass needs only `value`."""
+
+    # "expected" or "observed" information for a likelihood; the sandwich holds for any loss.
+    information: ClassVar[Literal["expected", "observed", "sandwich"]] = "sandwich"
+    has_unit_scale: ClassVar[bool] = False
+    is_least_squares: ClassVar[bool] = False
+    requirement: ClassVar[str] = ""  # what `rejects` asks of y, in words
+
+    @abstractmethod
+    def value(self, prediction: Array, y: Array, params: Any) -> Array:
+        """The loss of each observation; for a likelihood, half the deviance or minus its log."""
+
+    def initial_params(self) -> Any:
+        """The start of the loss's own parameters, which are estimated with the model's."""
+        return {}
+
+    def weight(self, prediction: Array, y: Array, params: Any) -> Array:
+        """A non-negative curvature of `value` in the prediction: Fisher's, where it is known.
+
+        For a loss that is least at `prediction = y`, slope over residual is Fisher's weight in an
+        exponential family and the usual one for a robust loss, whose second derivative is of no
+        use in the tails.
+        """
+        ones = jnp.ones_like(prediction)
+
+        def slope_at(mean: Array) -> Array:
+            return jax.jvp(lambda m: self.value(m, y, params), (mean,), (ones,))[1]
+
+        slope, second = jax.jvp(slope_at, (prediction,), (ones,))
+        residual = prediction - y
+        resolved = abs(residual) > jnp.sqrt(jnp.finfo(y.dtype).eps) * abs(y)
+        secant = slope / jnp.where(resolved, residual, 1)
+        least_at_y = (abs(slope_at(y)) <= 1e-6 * abs(slope)) & (secant > 0)
+        return abs(jnp.where(resolved & (least_at_y | ~(second > 0)), secant, second))
+
+    def rejects(self, y: Any) -> Any:
+        """Which values of `y` are outside the loss's range."""
+        return False
+
+    def log_likelihood(self, total: Array, y: Array, weights: Array, is_scale_known: bool) -> Array:
+        """The log-likelihood, given the summed loss. Observations are on the first axis."""
+        return total * float("nan")
+
+    def prediction_band(self, mean: Any, variance: Any, level: float) -> tuple[Any, Any]:
+        """The interval for a new observation, given the variance of the estimated mean."""
+        raise ValueError(
+            f'kind="prediction" needs the distribution of y, which {self!r} does not give. '
+            'Use kind="confidence".'
+        )
+
+
+class Quadratic(NamedTuple):
+    """The loss around one point. Lanes are on the last axis, parameters on the first."""
+
+    params: Array
+    loss: Array
+    gradient: Array
+    scale: Array  # root of the curvature's diagonal: `step * scale` has no units
+    is_free: Array  # false where a bound blocks descent
+    misfit: Array  # sum of squared Pearson residuals
+    curvature: Any  # in the form that its objective solves
+
+
+class Move(NamedTuple):
+    """A step, and the root `W` of the damped curvature's inverse `W Wᵀ` where one is at hand."""
+
+    step: Array
+    basis: Array | None = None
+
+
+class Objective(Protocol):
+    """What an optimizer may ask of the problem. Only second-order ones may call `solve`."""
+
+    is_careful: bool  # this is the last try, so safeguards are worth their time
+    total_weight: Array
+
+    def solve(self, here: Quadratic, damping: Array | float) -> Move:
+        """The step that minimizes the quadratic plus `sum((damping * step) ** 2) / 2`."""
+
+    def predicted_gain(self, here: Quadratic, step: Array) -> Array:
+        """How far the quadratic falls over `step`."""
+
+    def acceleration(self, here: Quadratic, move: Move) -> Array:
+        """The correction for the model's bending along a move; zero where it cannot be had."""
+
+    def map_lanes(self, function: Any, *args: Any) -> Any:
+        """`function(mean_loss, *args)` for each lane, with `mean_loss(params)` that lane's own."""
+
+
+@runtime_checkable
+class Optimizer(Protocol):
+    """A rule for the next point to try, and for whether to move there.
+
+    The engine evaluates the loss, enforces bounds, refuses non-finite points and tests for
+    convergence. Every array, in the state too, has the lanes on its last axis.
+    """
+
+    # What the optimizer needs besides the gradient: "none" never forms a Jacobian.
+    curvature: ClassVar[Literal["none", "gauss-newton", "hessian"]]
+
+    def init(self, objective: Objective, params: Array) -> Any:
+        """The first state."""
+
+    def propose(self, objective: Objective, here: Quadratic, state: Any) -> tuple[Array, Any]:
+        """The parameters to try, and the state."""
+
+    def judge(
+        self, objective: Objective, here: Quadratic, trial: Quadratic, gain: Array, state: Any
+    ) -> tuple[Array, Any]:
+        """Whether to move to `trial`, and the state.
+
+        `gain` is the fall in loss: accurate below the loss's own rounding, and minus infinity
+        where the trial is not finite.
+        """

@@ -1,0 +1,1 @@
+"""Pure JAX. Every array has the datasets, called lanes, on its last axis."""

@@ -1,0 +1,148 @@
+"""Linear algebra along lanes, where a library call for each small matrix would cost too much."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg.core.numerics import UNROLL, inverse_or_zero, norm, rank_tolerance, total
+
+_FOLD = 8  # LLVM unrolls a sum this short, and then vectorizes the loop around it
+_SUMS_AT_ONCE = 15  # with more outputs it gives up
+_DROPS_BARRIERS = jax.__version_info__ < (0, 12)
+
+
+def materialized(compute: Callable[[], Any], anything: Array) -> Any:
+    """`compute()`, stored rather than fused into its consumers, where `exp` would run scalar."""
+    if not _DROPS_BARRIERS:
+        return lax.optimization_barrier(compute())
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    outputs = lax.cond(
+        jnp.isnan(anything).all(),
+        lambda: [jnp.full(shape.shape, jnp.nan, shape.dtype) for shape in closed.out_avals],
+        jax.extend.core.jaxpr_as_fun(closed),
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def column_sums(terms: Sequence[Array]) -> Array:
+    """The sums over observations of several (observations, lanes) arrays, stacked."""
+    rows, lanes = terms[0].shape
+    groups = -(-len(terms) // _SUMS_AT_ONCE)
+    size = -(-len(terms) // groups)
+    sums: list[Array] = []
+    for first in range(0, len(terms), size):
+        group, left = tuple(terms[first : first + size]), rows
+        zeros = (jnp.zeros((), terms[0].dtype),) * len(group)
+        while left > 1:
+            fold = next((d for d in range(_FOLD, 1, -1) if left % d == 0), left)
+            group = lax.reduce(tuple(term.reshape(fold, -1) for term in group), zeros, _add, (0,))
+            left //= fold
+        sums += [term.reshape(lanes) for term in group]
+    return jnp.stack(sums)
+
+
+def _add(left: Any, right: Any) -> Any:
+    return tuple(map(operator.add, left, right))
+
+
+class Factors(NamedTuple):
+    step: Array  # minimizes the quadratic over the kept parameters
+    basis: Array  # kept columns: W, with W Wᵀ the inverse curvature; others: null directions
+    is_kept: Array
+
+
+def eliminate(matrix: Array, gradient: Array, least_pivot: Array) -> tuple[Array, Array]:
+    """Gauss-Jordan on a symmetric matrix: the step, and which pivots were large enough to use."""
+    rest, kept = _gauss_jordan(jnp.concatenate([matrix, gradient[:, None]], 1), least_pivot)
+    return -rest[:, 0], kept
+
+
+def inverse_root(matrix: Array, least_pivot: Array) -> tuple[Array, Array]:
+    """`W` with `W Wᵀ` the inverse of a symmetric matrix over its usable pivots, and which those are."""
+    size = len(matrix)
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
+
+    def clear(j: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        work, roots = state
+        pivot = work[j, j]
+        inverse = jnp.where(pivot > least_pivot[j], 1 / pivot, 0)
+        later = (jnp.arange(size) > j)[:, None]
+        work = work - work[:, j, None] * jnp.where(later, work[j] * inverse, 0)
+        return lax.optimization_barrier(work), roots.at[j].set(jnp.sqrt(inverse))
+
+    work, roots = _each(size, clear, (jnp.concatenate([matrix, identity]), 0 * matrix[0]))
+    return work[size:] * roots, roots > 0
+
+
+def _gauss_jordan(work: Array, least_pivot: Array) -> tuple[Array, Array]:
+    size = len(work)
+    kept = []
+    for j in range(size):
+        work = lax.optimization_barrier(work)
+        kept.append(work[j, 0] > least_pivot[j])
+        row = jnp.where(kept[j], work[j, 1:] * (1 / work[j, 0]), 0)
+        is_pivot = (jnp.arange(size) == j)[:, None, None]
+        work = jnp.where(is_pivot, row, work[:, 1:] - work[:, :1] * row)
+    return work, jnp.stack(kept)
+
+
+def orthogonalize(columns: Array, is_free: Array) -> Factors:
+    """Least squares by modified Gram-Schmidt. The last of the columns is the residual.
+
+    A column that the earlier ones span is set aside, so the later of two collinear ones goes.
+    """
+    rows, size = len(columns), len(is_free)
+    lengths = norm(columns[:, :size])
+    unit = jnp.where(lengths > 0, inverse_or_zero(lengths), 1)
+    identity = jnp.eye(size, size + 1, dtype=columns.dtype)[..., None]
+    scaled = jnp.concatenate([columns[:, :size] * unit, columns[:, size:]], 1)
+    # Column operations on the identity below record the combinations that were taken.
+    work = jnp.concatenate([scaled, jnp.broadcast_to(identity, (size, *scaled.shape[1:]))])
+
+    def project_out(j: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        work, is_kept = state
+        column = work[:, j]
+        overlaps = total(column[:rows, None] * work[:rows])
+        least = rank_tolerance(work.dtype) ** 2 * total(column[rows:] ** 2)
+        keep = is_free[j] & (overlaps[j] > least)
+        inverse = jnp.where(keep, lax.rsqrt(jnp.where(keep, overlaps[j], 1)), 0)
+        position = jnp.arange(size + 1)[:, None]
+        shares = jnp.where(position > j, overlaps * inverse**2, 0)
+        work = (work - column[:, None] * shares) * jnp.where((position == j) & keep, inverse, 1)
+        return work, is_kept.at[j].set(keep)
+
+    work, is_kept = lax.fori_loop(0, size, project_out, (work, is_free))
+    combinations = work[rows:] * unit[:, None]
+    return Factors(combinations[:, size], combinations[:, :size], is_kept)
+
+
+def triangle(columns: Array) -> Array:
+    """The square R of a QR factorization, which has the same inner products as the columns."""
+    rows, size, _ = columns.shape
+    if rows <= size:
+        return columns
+    return jnp.moveaxis(jnp.linalg.qr(jnp.moveaxis(columns, -1, 0), mode="r"), 0, -1)
+
+
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues, rising, and the eigenvectors, as rows, of symmetric matrices."""
+    values, vectors = jnp.linalg.eigh(
+        jnp.moveaxis(jnp.nan_to_num(matrix, posinf=0, neginf=0), -1, 0)
+    )
+    return values.T, vectors.T
+
+
+def diagonal(matrix: Array) -> Array:
+    return total(jnp.where(jnp.eye(len(matrix), dtype=bool)[..., None], matrix, 0))
+
+
+def _each(count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    if count > UNROLL:
+        return lax.fori_loop(0, count, body, state)
+    for j in range(count):
+        state = body(j, state)
+    return state

@@ -1,0 +1,235 @@
+"""The loss as a function of the estimated parameters: what every kind of quadratic shares."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.core.numerics import apply, inverse_or_zero, product, total
+from jaxreg.core.problem import Problem
+from jaxreg.core.protocols import Move, Quadratic
+from jaxreg.engine.linalg import column_sums
+from jaxreg.engine.model import Model, Params, axes_like, over_directions, over_lanes
+from jaxreg.engine.observations import Observations
+from jaxreg.tracing.derivatives import pull, push
+
+
+class Terms(NamedTuple):
+    """Each observation's part in the quadratic, weighted, and zero where it is unused."""
+
+    value: Array
+    root: Array  # of its curvature: scales its row of the Jacobian
+    residual: Array  # its slope over that root
+
+
+class Inspection(NamedTuple):
+    """Where the undamped step leads. `decrement` is twice the fall in loss that it promises."""
+
+    step: Array
+    decrement: Array
+    rank: Array
+
+
+class Objective(ABC):
+    is_careful = True
+    inspection_period = 1
+    patience = 8  # steps without progress that show the rounding limit to be reached
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.loss_rule = problem.structure.loss.value
+        self.observations = seen = Observations(problem)
+        self.model = Model(problem, seen.x)
+        data = problem.data
+        self.lanes, self.dtype = data.y.shape[-1], data.y.dtype
+        self.eps = float(jnp.finfo(self.dtype).eps)
+        self.has_loss_params = bool(problem.structure.loss_shapes)
+        self.is_scale_known = self.loss_rule.has_unit_scale or data.sigma is not None
+        self.start = self.clip(jnp.broadcast_to(data.start, (len(data.start), self.lanes)))
+
+        is_bad, is_lane_bad = seen.faults()
+        ones = jnp.ones_like(seen.y)
+        squares = seen.weighted(self._value_and_weight(seen.y, self.start)[1] * seen.y**2, 2)
+        self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = column_sums([
+            jnp.where(seen.is_used, ones, 0),
+            seen.weighted(ones, 2),
+            jnp.where(squares == squares, squares, 0),
+            seen.weighted(abs(seen.y)),
+            jnp.where(is_bad, ones, 0),
+        ])  # fmt: skip
+        underflows = (y_size > 0) & (y_size < math.sqrt(jnp.finfo(self.dtype).tiny / self.eps))
+        self.is_bad = is_lane_bad | (bad_values > 0) | underflows
+
+    @abstractmethod
+    def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
+        """The quadratic around `params`."""
+
+    def solve(self, here: Quadratic, damping: Array | float) -> Move:
+        move = self._solve(here, damping, here.is_free, jnp.zeros_like(here.params))
+        if self.problem.data.lower is None:
+            return move
+        # Clipping alone would leave the other parameters compensating for a move never made.
+        target = here.params + move.step
+        clipped = self.clip(target)
+        is_stopped = clipped != target
+        shift = jnp.where(is_stopped, clipped - here.params, 0)
+        rest = self._solve(here, damping, here.is_free & ~is_stopped, shift)
+        # A stopped parameter keeps its overshoot, so that clipping lands it on the bound exactly.
+        return Move(jnp.where(is_stopped, move.step, rest.step), rest.basis)
+
+    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array) -> Move:
+        """The damped step in the free parameters, once the others have moved by `shift`."""
+        raise TypeError('An optimizer with curvature = "none" cannot call solve.')
+
+    def predicted_gain(self, here: Quadratic, step: Array) -> Array:
+        step = self.clip(here.params + step) - here.params
+        return -total(step * here.gradient) - 0.5 * self.curvature_along(here, step)
+
+    @abstractmethod
+    def curvature_along(self, here: Quadratic, step: Array) -> Array: ...
+
+    def acceleration(self, here: Quadratic, move: Move) -> Array:
+        return jnp.zeros_like(move.step)
+
+    @abstractmethod
+    def inspect(self, here: Quadratic, is_due: Array) -> tuple[Quadratic, Inspection]:
+        """How far the optimum is. `is_due` holds once every `inspection_period` steps."""
+
+    def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
+        """A root of the inverse curvature over the free parameters, and which of them it keeps."""
+        raise NotImplementedError
+
+    def for_step(self, step: Array) -> "Objective":
+        """The objective that a step evaluates: this one, unless it draws a minibatch."""
+        return self
+
+    def map_lanes(self, function: Callable[..., Any], *args: Any) -> Any:
+        def one(data: Any, *args: Any) -> Any:
+            def mean_loss(params: Array) -> Array:
+                lane = type(self)(replace(self.problem, data=data).map_data(lambda a: a[..., None]))
+                return (lane.loss(params[:, None]) / lane.total_weight)[0]
+
+            return function(mean_loss, *args)
+
+        return over_lanes(one, self.problem.data, *args)
+
+    def clip(self, params: Array) -> Array:
+        data = self.problem.data
+        return params if data.lower is None else jnp.clip(params, data.lower, data.upper)
+
+    def is_on_bound(self, params: Array) -> Array:
+        data = self.problem.data
+        if data.lower is None:
+            return jnp.zeros(params.shape, bool)
+        return (params <= data.lower) | (params >= data.upper)
+
+    def is_free(self, params: Array, gradient: Array) -> Array:
+        data = self.problem.data
+        if data.lower is None:
+            return jnp.ones(params.shape, bool)
+        return ~((params <= data.lower) & (gradient > 0) | (params >= data.upper) & (gradient < 0))
+
+    def dispersion(self, here: Quadratic) -> Array:
+        """The squared noise scale that distances are measured in, never above a known one."""
+        estimate = here.misfit / jnp.maximum(self.n_obs - len(here.params), 1)
+        return jnp.minimum(estimate, 1) if self.is_scale_known else estimate
+
+    def rounding(self, here: Quadratic) -> Array:
+        """The squared length of the rounding errors in the weighted predictions."""
+        return self.eps**2 * (self.y_squared + total((here.params * here.scale) ** 2))
+
+    def resolution(self, here: Quadratic) -> Array:
+        """A change in loss this small may be rounding."""
+        rounding = self.rounding(here)
+        blur = self.eps * abs(here.loss) + jnp.sqrt(rounding) * jnp.sqrt(here.misfit) + rounding
+        return 16 * blur
+
+    def _value_and_weight(self, prediction: Array, params: Params) -> tuple[Array, Array]:
+        problem = self.problem
+
+        def one(prediction: Array, y: Array, params: Any, fixed: Any) -> Any:
+            own = self.model.leaves(params, fixed)[len(problem.structure.model_shapes) :]
+            return problem.programs.loss(prediction, y, *own)
+
+        shaped = (a.reshape(problem.data.y.shape) for a in (prediction, self.observations.y))
+        value, weight = over_lanes(one, *shaped, params, problem.data.fixed)
+        return value.reshape(prediction.shape), weight.reshape(prediction.shape)
+
+    def values(self, prediction: Array, params: Params) -> Array:
+        """Each observation's weighted loss."""
+        seen = self.observations
+        value, _ = self._value_and_weight(jnp.where(seen.is_used, prediction, seen.y), params)
+        return seen.weighted(value, 2)
+
+    def terms(self, prediction: Array, params: Params) -> Terms:
+        seen = self.observations
+        if self.loss_rule.is_least_squares:
+            residual = seen.weighted(prediction - seen.y)
+            return Terms(0.5 * residual**2, seen.weighted(jnp.ones_like(residual)), residual)
+        prediction = jnp.where(seen.is_used, prediction, seen.y)
+        value, weight = self._value_and_weight(prediction, params)
+        _, slope = push(
+            lambda mean: self._value_and_weight(mean, params)[0],
+            prediction,
+            jnp.ones_like(prediction),
+        )
+        root = jnp.sqrt(weight)
+        residual = slope * inverse_or_zero(root)
+        return Terms(seen.weighted(value, 2), seen.weighted(root), seen.weighted(residual))
+
+    def loss(self, params: Array) -> Array:
+        return self.values(self.model(params), params).sum(0)
+
+    def gradient(self, params: Array, pull_back: Any = None) -> Array:
+        prediction, backward = (pull_back or self.model.pull_back)(params)
+        values, to_inputs = pull(lambda inputs: self.values(*inputs), (prediction, params))
+        slopes, direct = to_inputs(jnp.ones_like(values))
+        return backward(slopes) + direct
+
+    def scores(self, params: Array) -> Array:
+        """Each observation's part in the gradient of the model's parameters."""
+        terms = self.terms(self.model(params), params)
+        slopes = (terms.root * terms.residual)[:, None]
+        return jnp.where(slopes == 0, 0, slopes * self.model.jacobian(params))
+
+    def hessian(self, here: Quadratic, basis: Array, *, linearized: bool = False) -> Array:
+        """The loss's second derivatives along the columns of `basis`.
+
+        `linearized` leaves out the model's own bending, and keeps the loss's.
+        """
+        params, directions = here.params, jnp.swapaxes(basis, 0, 1)
+        bends_by_autodiff = self.model.modes.second and not linearized
+        pull_back = None if bends_by_autodiff else self._linear_pull_back(params)
+
+        def column(direction: Array) -> Array:
+            return push(lambda p: self.gradient(p, pull_back), params, direction)[1]
+
+        columns = over_directions(column, directions)
+        if not (bends_by_autodiff or linearized):
+            columns += product(self._bending_by_differences(here), basis)
+        return product(directions, columns)
+
+    def _linear_pull_back(self, origin: Array) -> Any:
+        prediction = self.model(origin)
+        jacobian = jnp.where(self.observations.is_used[:, None], self.model.jacobian(origin), 0)
+        return lambda params: (
+            prediction + apply(jacobian, params - origin),
+            lambda slopes: total(jacobian * slopes[:, None]),
+        )
+
+    def _bending_by_differences(self, here: Quadratic) -> Array:
+        terms = self.terms(self.model(here.params), here.params)
+        reach = jnp.sqrt(here.misfit) * inverse_or_zero(here.scale) * self.eps ** (1 / 3)
+        lengths = jnp.maximum(reach, math.sqrt(self.eps) * abs(here.params))
+
+        def slope(offset: Array) -> Array:
+            return self.model.pull_back(here.params + offset)[1](terms.root * terms.residual)
+
+        offsets = axes_like(here.params) * lengths
+        ahead, behind = jnp.split(over_directions(slope, jnp.vstack([offsets, -offsets])), 2, 1)
+        bending = (ahead - behind) * inverse_or_zero(2 * lengths)
+        return (bending + jnp.swapaxes(bending, 0, 1)) / 2

@@ -1,0 +1,92 @@
+"""Which observations count, how much, and whether each lane's data can be fitted at all."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.core.problem import Problem
+
+
+class Observations:
+    """`y`, `is_used` and `root_weights` are flat, (observations, lanes)."""
+
+    def __init__(self, problem: Problem) -> None:
+        data, x_axes = problem.data, problem.structure.x_axes
+        y, root_weights = data.y, None
+        if data.weights is not None:
+            root_weights = jnp.sqrt(jnp.where(data.weights > 0, data.weights, 1))
+            y = jnp.where(data.weights > 0, y, jnp.nan)
+        if data.sigma is not None:
+            inverse = 1 / jnp.where(data.sigma > 0, data.sigma, 1)
+            root_weights = inverse if root_weights is None else root_weights * inverse
+            y = jnp.where(data.sigma > 0, y, jnp.nan)
+        self.x, self.lacks_x = data.x, jnp.array(False)
+        if x_axes is not None:
+            for leaf, axes in zip(data.x, x_axes, strict=True):
+                self.lacks_x |= _along_y(jnp.isnan(leaf), axes)
+            y = jnp.where(self.lacks_x, jnp.nan, y)
+            self.x = tuple(map(_filled, data.x, x_axes))
+        self._problem = problem
+        self._y = _flat(y)
+        self.root_weights = None
+        if root_weights is not None:
+            self.root_weights = _flat(
+                jnp.broadcast_to(root_weights, (*y.shape[:-1], root_weights.shape[-1]))
+            )
+
+    # Properties, so that each user reads the one array of y and no stored mask.
+    @property
+    def is_used(self) -> Array:
+        return self._y == self._y
+
+    @property
+    def y(self) -> Array:
+        return jnp.where(self.is_used, self._y, 1)
+
+    @property
+    def is_missing(self) -> Array:
+        """In the shape of y. A zero weight removes an observation, but it is not missing."""
+        data = self._problem.data
+        arrays = jax.tree.leaves((data.y, data.sigma, data.weights))
+        return functools.reduce(operator.or_, map(jnp.isnan, arrays), self.lacks_x)
+
+    def weighted(self, values: Array, power: int = 1) -> Array:
+        """`values` times a power of the root weights, and zero where unused."""
+        if self.root_weights is not None:
+            values = values * self.root_weights**power
+        return jnp.where(self.is_used, values, 0)
+
+    def faults(self) -> tuple[Array, Array]:
+        """Values that cannot be meant: a mask by observation, and one by lane for all else."""
+        data = self._problem.data
+        masks: list[Any] = [mask for mask, _ in data.faults(self._problem.structure.loss.value)]
+        masks = [mask for mask in masks if mask is not False] + list(map(jnp.isnan, self.x))
+        of_y = [mask for mask in masks if mask.shape == data.y.shape]
+        others = [_flat(mask).any(0) for mask in masks if mask.shape != data.y.shape]
+        return _flat(functools.reduce(operator.or_, of_y)), functools.reduce(operator.or_, others)
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
+
+
+def _along_y(mask: Array, axes: Sequence[int | None]) -> Array:
+    """A mask over a leaf of x, as one that broadcasts over y."""
+    kept = [axis for axis in axes if axis is not None]
+    rest = [axis for axis in range(mask.ndim - 1) if axis not in kept]
+    mask = mask.transpose(*rest, *kept, -1).any(tuple(range(len(rest))))
+    return jnp.expand_dims(mask, [i for i, axis in enumerate(axes) if axis is None])
+
+
+def _filled(leaf: Array, axes: Sequence[int | None]) -> Array:
+    """A masked NaN would still poison derivatives, so the model is given a value that occurs."""
+    rows = tuple(axis for axis in axes if axis is not None)
+    if not rows or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return leaf
+    typical = jnp.nan_to_num(jnp.nanmax(leaf.real, rows, keepdims=True))
+    return jnp.where(jnp.isnan(leaf), typical, leaf)

@@ -1,0 +1,116 @@
+"""The careful quadratic: the triangle of a QR factorization, which keeps every digit."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.core.numerics import apply, inverse_or_zero, norm, total
+from jaxreg.core.protocols import Move, Quadratic
+from jaxreg.engine.linalg import diagonal, eigen, orthogonalize, triangle
+from jaxreg.engine.model import axes_like, over_directions
+from jaxreg.engine.objective import Inspection, Objective, Terms
+from jaxreg.tracing.derivatives import push
+
+
+class Orthogonal(Objective):
+    """`curvature` has a column for each parameter and one for the residual."""
+
+    def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
+        prediction = self.model(params)
+        terms = self.terms(prediction, params)
+        columns = jnp.concatenate([self._rows(terms, params), terms.residual[:, None]], 1)
+        if self.has_loss_params:
+            columns = jnp.vstack([columns, self._loss_rows(prediction, params)])
+        root = triangle(columns)
+        gradient = total(root[:, :-1] * root[:, -1:])
+        return Quadratic(
+            params=params,
+            loss=terms.value.sum(0),
+            gradient=gradient,
+            scale=norm(root[:, :-1]),
+            is_free=self.is_free(params, gradient),
+            misfit=(terms.residual**2).sum(0),
+            curvature=root,
+        )
+
+    def _rows(self, terms: Terms, params: Array) -> Array:
+        jacobian = self.model.jacobian(params)
+        # An infinite slope, as of a root at zero, is left to the probes that examine a fit.
+        is_usable = self.observations.is_used[:, None] & ~jnp.isinf(jacobian)
+        return terms.root[:, None] * jnp.where(is_usable, jacobian, 0)
+
+    def _direct_scores(self, prediction: Array, params: Array) -> Array:
+        def column(axis: Array) -> Array:
+            return push(lambda p: self.values(prediction, p), params, axis)[1]
+
+        return over_directions(column, axes_like(params))
+
+    def _loss_rows(self, prediction: Array, params: Array) -> Array:
+        """Rows whose products give the loss's own parameters their gradient and information."""
+        root = self.observations.weighted(jnp.ones_like(prediction))[:, None]
+        scores = self._direct_scores(prediction, params)
+        return jnp.concatenate([scores * inverse_or_zero(root), root], 1)
+
+    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array) -> Move:
+        root = here.curvature[:, :-1]
+        residual = here.curvature[:, -1] + apply(root, shift)
+        ridge = jnp.pad(axes_like(here.params) * damping, ((0, 0), (0, 1), (0, 0)))
+        columns = jnp.vstack([jnp.concatenate([root, residual[:, None]], 1), ridge])
+        factors = orthogonalize(columns, is_free)
+        return Move(factors.step, jnp.where(factors.is_kept, factors.basis, 0))
+
+    def curvature_along(self, here: Quadratic, step: Array) -> Array:
+        return total(apply(here.curvature[:, :-1], step) ** 2)
+
+    def acceleration(self, here: Quadratic, move: Move) -> Array:
+        if not self.model.modes.second or self.has_loss_params or move.basis is None:
+            return jnp.zeros_like(move.step)
+
+        def velocity(params: Array) -> Array:
+            return push(self.model, params, move.step)[1]
+
+        prediction, backward = self.model.pull_back(here.params)
+        weights = self.terms(prediction, here.params).root ** 2
+        force = backward(
+            jnp.where(weights > 0, weights * push(velocity, here.params, move.step)[1], 0)
+        )
+        return -apply(move.basis, total(move.basis * force[:, None]))
+
+    def inspect(self, here: Quadratic, is_due: Array) -> tuple[Quadratic, Inspection]:
+        step, _, is_kept = orthogonalize(here.curvature, here.is_free)
+        rank = total(is_kept.astype(self.dtype))
+        return here, Inspection(step, self.curvature_along(here, step), rank)
+
+    def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
+        _, basis, is_kept = orthogonalize(here.curvature, is_free)
+        return basis, is_kept
+
+
+class Curved(Orthogonal):
+    """The quadratic of the Hessian, with its negative curvatures turned positive.
+
+    It serves Newton's method, and a loss whose own parameters are coupled to the model's.
+    """
+
+    def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
+        here = super().at(params)
+        linearized = self.problem.structure.optimizer.value.curvature != "hessian"
+        hessian = self.hessian(here, axes_like(params), linearized=linearized)
+        scale = jnp.sqrt(abs(diagonal(hessian)))
+        scale = (
+            jnp.maximum(scale, here.scale)
+            if not linearized
+            else jnp.where(scale > 0, scale, here.scale)
+        )
+        unit = inverse_or_zero(scale)
+        # A blocked parameter must not lend its negative curvature to the others.
+        inner = jnp.where(here.is_free, unit, 0)
+        values, vectors = eigen(hessian * inner * inner[:, None])
+        roots = jnp.sqrt(jnp.maximum(abs(values), self.eps**0.75))
+        residual = apply(vectors, here.gradient * inner) / roots
+        root = jnp.concatenate([roots[:, None] * vectors * scale, residual[:, None]], 1)
+        return here._replace(scale=scale, curvature=root)
+
+    def acceleration(self, here: Quadratic, move: Move) -> Array:
+        return jnp.zeros_like(move.step)

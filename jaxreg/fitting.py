@@ -1,0 +1,103 @@
+"""`fit` and `fit_batch`: read the request, plan it, solve it, and hand back the result."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.core.problem import Solution
+from jaxreg.core.status import FitError, Status
+from jaxreg.engine.details import details
+from jaxreg.engine.traced import solve_traced
+from jaxreg.inputs.options import Options
+from jaxreg.inputs.plan import Plan
+from jaxreg.inputs.request import Request
+from jaxreg.results.fit import Fit
+from jaxreg.results.job import Job
+from jaxreg.runtime.host import solve_on_host
+from jaxreg.runtime.precision import is_traced, precision
+from jaxreg.runtime.progress import progress_bar
+
+
+def fit(
+    model: Callable[[Any, Any], Any], x: Any, y: Any, init: Any = None, **options: Unpack[Options]
+) -> Fit:
+    """Fit `model(params, x)` to one dataset `y`, starting from the parameters `init`.
+
+    Args:
+        model: a pure function, written with `jax.numpy`, that returns the mean of `y`.
+        x: any tree of arrays, which the model sees whole.
+        y: the observations, real or complex, in the prediction's shape. NaN is missing.
+        init: any tree of starting values. Leaves that are not numbers are static.
+        **options: `loss`, `optimizer`, `sigma`, `weights`, `bounds`, `fixed`, `tol`, `max_iter`,
+            `batch_size`, `seed`, `dtype` and `on_failure`.
+
+    Raises:
+        FitError: no optimum was verified. Under `jit`, `vmap` or `grad`, read `status` instead.
+    """
+    request = Request(model, x, y, init, options, is_batch=False, is_traced=is_traced())
+    result = _solve(request, progress=False)
+    if request.settings.raises and not result.converged:
+        is_expected = request.settings.batch_size is not None and result.status == Status.MAX_ITER
+        if not is_expected:
+            raise FitError(str(result), result)
+    return result
+
+
+def fit_batch(
+    model: Callable[[Any, Any], Any],
+    x: Any,
+    y: Any,
+    init: Any = None,
+    *,
+    by: Any = None,
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> Fit:
+    """Fit `model(params, x)` to many datasets, each on its own.
+
+    `y` has the batch's shape followed by the prediction's. `x`, `init`, `bounds` and `fixed` are
+    common to all datasets unless wrapped in `each(...)`. A dataset that fails gets a `status` and
+    NaN for its estimates, and costs the others nothing. The options are those of `fit`.
+
+    Args:
+        by: labels, one column or several. `x` and `y` are then long columns, and each label is a
+            dataset of any length.
+        progress: whether to show a bar. By default, only for long work that someone is watching.
+    """
+    request = Request(model, x, y, init, options, is_batch=True, is_traced=is_traced(), by=by)
+    return _solve(request, progress)
+
+
+def _solve(request: Request, progress: bool | None) -> Fit:
+    with precision(request.settings.dtype):
+        plan = Plan(request)
+        count, found = math.prod(plan.batch_shape), None
+        if request.is_traced:
+            if progress:
+                raise ValueError("progress cannot be shown under jit, vmap or grad.")
+            problem = plan.parts[0].problem.take(slice(None))
+            solution = solve_traced(problem)
+            found = details(problem, solution.params, plan.shape[0], is_complex=plan.is_complex)
+        else:
+            solution = _solve_parts(plan, count, request.is_batch, progress)
+    xp, fixed = jnp if request.is_traced else np, plan.parameters.fixed
+    held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
+    arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found
+    arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
+    return Fit(*arrays, Job(request, plan))
+
+
+def _solve_parts(plan: Plan, count: int, is_batch: bool, progress: bool | None) -> Solution:
+    with progress_bar(count, progress) as on_done:
+        solutions = [
+            solve_on_host(part.problem, part.count, is_batch=is_batch, on_done=on_done)
+            for part in plan.parts
+        ]
+    if len(solutions) == 1:
+        return solutions[0]
+    order = np.argsort(np.concatenate([np.asarray(part.datasets) for part in plan.parts]))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *solutions)

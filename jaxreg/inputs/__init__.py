@@ -1,0 +1,1 @@
+"""From the user's arrays, names and options to validated problems."""

@@ -1,0 +1,157 @@
+"""A fit described for a reader, as text or HTML."""
+
+import html
+import math
+import textwrap
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.core.status import Status
+
+_MOST_ROWS = 40
+
+
+class Report(NamedTuple):
+    title: str
+    table: list[list[str]]  # the first row is the header
+    notes: list[str]
+
+
+def describe(fit: Any) -> Report:
+    fit = jax.tree.map(np.asarray, fit) if isinstance(fit._solution.params, jax.Array) else fit
+    job = fit._job
+    model = getattr(job.request.model, "__name__", type(job.request.model).__name__)
+    optimizer = type(job.settings.optimizer).__name__
+    optimizer = "optax" if optimizer.startswith("GradientTransformation") else optimizer
+    method = f"{model}: loss {repr(job.settings.loss).removesuffix('()')}, optimizer {optimizer}"
+    names = [*job.layout.names, *(f"loss: {name}" for name in job.loss_layout.names)]
+    table, notes = (_batch if fit.shape else _single)(fit, names[:_MOST_ROWS])
+    if len(names) > _MOST_ROWS:
+        notes.insert(0, f"{len(names) - _MOST_ROWS:,} more parameters are not shown.")
+    if not fit.shape:
+        return Report(f"Fit of {method}", table, notes)
+    shape = f" ({' x '.join(map(str, fit.shape))})" if len(fit.shape) > 1 else ""
+    return Report(f"{math.prod(fit.shape):,} fits{shape} of {method}", table, notes)
+
+
+def _single(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
+    ending = f"{fit.status.name} after {fit.n_iter:,} steps. {fit.message}"
+    if not fit._is_usable or fit._solution.errors is None:
+        values = fit._spread(fit._solution.params, fit._held)
+        header = ["parameter", "estimate" if fit._is_usable else "last value"]
+        notes = [f"{fit.n_obs:,} observations, deviance {2 * fit._solution.loss:.6g}", ending]
+        return [
+            header,
+            *([name, f"{v:.6g}"] for name, v in zip(names, values, strict=False)),
+        ], notes
+    figures = fit._table(0.95)
+    is_identified, is_at_bound = fit._flat_identified, fit._flat_at_bound
+    table = [["parameter", "estimate", "stderr", "95% lower", "95% upper", "p-value", ""]]
+    for i, name in enumerate(names):
+        estimate, stderr = figures.estimate[i], figures.stderr[i]
+        remark = "fixed" if fit._job.is_fixed[i] else "at bound" if is_at_bound[i] else ""
+        remark = remark if is_identified[i] else "not identified"
+        digits = _digits(estimate, stderr)
+        cells = [
+            f"{stderr:.4g}",
+            f"{figures.lower[i]:.{digits}g}",
+            f"{figures.upper[i]:.{digits}g}",
+            f"{figures.pvalue[i]:.3g}",
+        ]
+        table.append([name, f"{estimate:.{digits}g}", *([""] * 4 if remark else cells), remark])
+    dropped = f" ({fit.n_dropped:,} missing)" if fit.n_dropped else ""
+    notes = [f"{fit.n_obs:,} observations{dropped}, {fit.dof:,} degrees of freedom", _goodness(fit)]
+    if np.isfinite(fit.loglik):
+        notes.append(f"log-likelihood {fit.loglik:.6g}, AIC {fit.aic:.6g}, BIC {fit.bic:.6g}")
+    notes.append(f"Converged in {fit.n_iter:,} steps." if fit.converged else ending)
+    if not is_identified.all():
+        notes.append(
+            "The data cannot determine the parameters that are not identified: other values fit "
+            "as well. Hold some with fixed, or simplify the model."
+        )
+    if is_at_bound.any():
+        notes.append("The errors are conditional on the parameters that are at a bound.")
+    return table, notes
+
+
+def _goodness(fit: Any) -> str:
+    per_dof = f" ({fit.deviance / fit.dof:.4g} per degree of freedom)" if fit.dof > 0 else ""
+    if fit._job.has_sigma:
+        return f"chi-squared {fit.rss:.6g}{per_dof}, R² {fit.r2:.6g}"
+    loss = fit._job.settings.loss
+    if loss.is_least_squares:
+        return f"residual sum of squares {fit.rss:.6g}, scale {fit.scale:.6g}, R² {fit.r2:.6g}"
+    if loss.information == "expected":
+        return f"deviance {fit.deviance:.6g}{per_dof}"
+    return f"summed loss {fit.deviance / 2:.6g}, {loss.information} errors"
+
+
+def _batch(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
+    usable, has_errors = fit._is_usable, fit._solution.errors is not None
+    table = [["parameter", "median", "5%", "95%"]]
+    if has_errors:
+        table[0] += ["median stderr", "at bound", "not identified"]
+        stderr, is_at_bound, is_identified = (
+            fit._flat_stderr,
+            fit._flat_at_bound,
+            fit._flat_identified,
+        )
+    for i, name in enumerate(names if usable.any() else []):
+        quantiles = np.quantile(fit._flat_params[..., i][usable], [0.5, 0.05, 0.95])
+        digits = _digits(quantiles[0], quantiles[2] - quantiles[1])
+        table.append([name, *(f"{value:.{digits}g}" for value in quantiles)])
+        if has_errors:
+            finite = stderr[..., i][np.isfinite(stderr[..., i])]
+            typical = (
+                "fixed"
+                if fit._job.is_fixed[i]
+                else f"{np.median(finite):.4g}"
+                if finite.size
+                else ""
+            )
+            counts = is_at_bound[..., i].sum(), (usable & ~is_identified[..., i]).sum()
+            table[-1] += [typical, *(f"{count:,}" for count in counts)]
+    counts = np.bincount(np.ravel(fit.status), minlength=len(Status))
+    tried = counts.sum() - counts[Status.NO_DATA]
+    notes = [f"{counts[Status.CONVERGED]:,} of {tried:,} converged"]
+    if fit.converged.any():
+        notes[0] += f", in a median of {np.median(fit.n_iter[fit.converged]):g} steps"
+    for status in list(Status)[1:]:
+        if counts[status]:
+            verb = "skipped" if status == Status.NO_DATA else "ended"
+            notes.append(f"{counts[status]:,} {verb} as {status.name}. {status.message}")
+    return table, notes
+
+
+def _digits(value: float, spread: float) -> int:
+    """Six digits, or as many as it takes to show differences the size of `spread`."""
+    if not (0 < spread < math.inf and 0 < abs(value) < math.inf):
+        return 6
+    return min(max(6, int(math.log10(abs(value)) - math.log10(spread)) + 3), 12)
+
+
+def as_text(report: Report) -> str:
+    table = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in report.table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in table
+    ]
+    notes = [textwrap.fill(note, 88, subsequent_indent="  ") for note in report.notes]
+    return "\n".join([report.title, "", *rows, "", *notes])
+
+
+def as_html(report: Report) -> str:
+    def cells(tag: str, texts: list[str]) -> str:
+        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+    header, *rows = report.table
+    body = "".join(f"<tr>{cells('td', row)}</tr>" for row in rows)
+    # The classes keep a notebook from reading dollar signs in a name as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p>{cells("strong", [report.title])}</p>'
+        f"<table><thead><tr>{cells('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+        f"{cells('div', report.notes)}</div>"
+    )

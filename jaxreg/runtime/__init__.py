@@ -1,0 +1,1 @@
+"""The host side of a fit: precision, tiles, threads and retries."""

@@ -1,0 +1,93 @@
+"""Derivatives in which zero times infinity is zero.
+
+The chain rule gives NaN for `(x / K) ** n` at `x = 0`, for `exp(h * log(x))` there, and for a
+sigmoid whose `exp` overflows, though each derivative is plainly 0. Here the derivative's program
+is run with every product of a tangent mended. Values are untouched.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.tracing.fingerprint import equations
+from jaxreg.tracing.program import Program, bind, interpret
+
+_LIMITED = frozenset({"while", "custom_vjp_call", "pure_callback", "ffi_call"})
+
+
+class _Tangent(NamedTuple):
+    """Marks a value that depends on the seed of a derivative."""
+
+    value: Any
+
+
+def mended(derivative: Callable[[Any], Any], seed: Any) -> Any:
+    """`derivative(seed)`, where `seed` holds the tangents or cotangents it starts from."""
+    closed, shapes = jax.make_jaxpr(derivative, return_shape=True)(seed)
+    outputs = _run(closed, [_Tangent(leaf) for leaf in jax.tree.leaves(seed)])
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(_plain, outputs))
+
+
+def push(function: Callable[[Any], Any], at: Any, tangent: Any) -> tuple[Any, Any]:
+    """`jax.jvp` of a function of one argument, mended."""
+    return mended(lambda seed: jax.jvp(function, (at,), (seed,)), tangent)
+
+
+def pull(function: Callable[[Any], Any], at: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """`jax.vjp` of a function of one argument, mended."""
+    value, backward = jax.vjp(function, at)
+    return value, lambda cotangent: mended(backward, cotangent)[0]
+
+
+class Modes(NamedTuple):
+    """The derivatives that a program has. ODE solvers and callbacks often lack some."""
+
+    forward: bool
+    reverse: bool
+    second: bool
+
+
+def modes(program: Program, function: Callable[[Any], Any], at: Any) -> Modes:
+    """Which derivatives can be taken of `function`, which runs `program`."""
+    if _LIMITED.isdisjoint(eqn.primitive.name for eqn in equations(program.jaxpr)):
+        return Modes(forward=True, reverse=True, second=True)
+
+    def forward(inner: Any) -> Any:
+        return lambda value: jax.jvp(inner, (value,), (value,))[1]
+
+    def reverse(value: Any) -> Any:
+        output, backward = jax.vjp(function, value)
+        return backward(output)
+
+    def works(derivative: Any) -> bool:
+        try:
+            jax.eval_shape(derivative, at)
+        except (TypeError, ValueError, NotImplementedError):
+            return False
+        return True
+
+    return Modes(works(forward(function)), works(reverse), works(forward(forward(function))))
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, _Tangent) else value
+
+
+def _run(closed: Any, args: list[Any]) -> list[Any]:
+    return interpret(closed.jaxpr, closed.consts, args, _step)
+
+
+def _step(eqn: Any, inputs: list[Any]) -> list[Any]:
+    if not any(isinstance(value, _Tangent) for value in inputs):
+        return bind(eqn, inputs)
+    name = eqn.primitive.name
+    if name == "jit":
+        return _run(eqn.params["jaxpr"], inputs)
+    outputs = bind(eqn, list(map(_plain, inputs)))
+    if name in ("mul", "div") and jnp.issubdtype(outputs[0].dtype, jnp.inexact):
+        product = outputs[0]
+        outputs = [lax.select(lax.eq(product, product), product, lax.full_like(product, 0))]
+    return list(map(_Tangent, outputs))
