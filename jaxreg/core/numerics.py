@@ -31,7 +31,9 @@ def norm(vector: Array) -> Array:
 
 def apply(matrix: Array, vector: Array) -> Array:
     """The product of a (rows, columns, lanes) matrix and a (columns, lanes) vector."""
-    return total(jnp.swapaxes(matrix * vector, 0, 1))
+    if len(vector) > UNROLL:
+        return (matrix * vector).sum(1)
+    return functools.reduce(operator.add, map(operator.mul, jnp.unstack(matrix, axis=1), vector))
 
 
 def product(left: Array, right: Array) -> Array:

@@ -4,28 +4,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.numerics import UNROLL, inverse_or_zero, norm, rank_tolerance, total
 
 _FOLD = 8  # LLVM unrolls a sum this short, and then vectorizes the loop around it
 _SUMS_AT_ONCE = 15  # with more outputs it gives up
-_DROPS_BARRIERS = jax.__version_info__ < (0, 12)
-
-
-def materialized(compute: Callable[[], Any], anything: Array) -> Any:
-    """`compute()`, stored rather than fused into its consumers, where `exp` would run scalar."""
-    if not _DROPS_BARRIERS:
-        return lax.optimization_barrier(compute())
-    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    outputs = lax.cond(
-        jnp.isnan(anything).all(),
-        lambda: [jnp.full(shape.shape, jnp.nan, shape.dtype) for shape in closed.out_avals],
-        jax.extend.core.jaxpr_as_fun(closed),
-    )
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def column_sums(terms: Sequence[Array]) -> Array:
@@ -55,10 +41,21 @@ class Factors(NamedTuple):
     is_kept: Array
 
 
-def eliminate(matrix: Array, gradient: Array, least_pivot: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan on a symmetric matrix: the step, and which pivots were large enough to use."""
-    rest, kept = _gauss_jordan(jnp.concatenate([matrix, gradient[:, None]], 1), least_pivot)
-    return -rest[:, 0], kept
+def eliminate(work: Array, least_pivot: Array) -> tuple[Array, Array]:
+    """Gauss-Jordan on a symmetric matrix with any right-hand sides appended as columns.
+
+    Gives the solutions, and which pivots were large enough to use; the others' unknowns are zero.
+    """
+    size = len(work)
+    is_kept = []
+    for j in range(size):
+        work = lax.optimization_barrier(work)
+        inverse = 1 / jnp.where(work[j, 0] > least_pivot[j], work[j, 0], jnp.inf)
+        is_kept.append(inverse > 0)
+        row = work[j, 1:] * inverse
+        is_pivot = (np.arange(size) == j)[:, None, None]
+        work = jnp.where(is_pivot, row, work[:, 1:] - work[:, :1] * row)
+    return work, jnp.stack(is_kept)
 
 
 def inverse_root(matrix: Array, least_pivot: Array) -> tuple[Array, Array]:
@@ -76,18 +73,6 @@ def inverse_root(matrix: Array, least_pivot: Array) -> tuple[Array, Array]:
 
     work, roots = _each(size, clear, (jnp.concatenate([matrix, identity]), 0 * matrix[0]))
     return work[size:] * roots, roots > 0
-
-
-def _gauss_jordan(work: Array, least_pivot: Array) -> tuple[Array, Array]:
-    size = len(work)
-    kept = []
-    for j in range(size):
-        work = lax.optimization_barrier(work)
-        kept.append(work[j, 0] > least_pivot[j])
-        row = jnp.where(kept[j], work[j, 1:] * (1 / work[j, 0]), 0)
-        is_pivot = (jnp.arange(size) == j)[:, None, None]
-        work = jnp.where(is_pivot, row, work[:, 1:] - work[:, :1] * row)
-    return work, jnp.stack(kept)
 
 
 def orthogonalize(columns: Array, is_free: Array) -> Factors:

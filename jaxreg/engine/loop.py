@@ -1,5 +1,6 @@
 """The one iteration loop, which every optimizer and every kind of quadratic runs through."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +68,7 @@ def minimize(
         return (state.count == 0) | ((state.outcome.status == RUNNING).sum() > most_running)
 
     def advance(state: _State) -> _State:
-        outcome = _step(objective, state.outcome, state.count)
+        outcome = objective.arranged(functools.partial(_step, objective), state.outcome, state.count)
         best = state.best_params
         if wanders:
             is_best = outcome.progress.least_decrement < state.outcome.progress.least_decrement

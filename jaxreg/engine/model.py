@@ -11,28 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import total
+from jaxreg.core.numerics import UNROLL, total
 from jaxreg.core.problem import Problem
-from jaxreg.tracing.derivatives import Modes, modes, pull, push
-from jaxreg.tracing.program import Scalars
+from jaxreg.tracing.derivatives import Modes, modes, pull, push, push_sparse
+from jaxreg.tracing.lanes import Scalars, run_lanes
 
 Params = Array | Sequence[Array]  # (parameters, lanes), whole or row by row
 
 _DIRECTIONS_AT_ONCE = 32
-
-
-def over_lanes(function: Callable[..., Any], *args: Any) -> Any:
-    """`function` of each lane of `args`. An array with one lane is common to all."""
-    leaves, structure = jax.tree.flatten(args)
-    values = [leaf[..., 0] if leaf.shape[-1] == 1 else leaf for leaf in leaves]
-    axes = [None if leaf.shape[-1] == 1 else -1 for leaf in leaves]
-
-    def one(values: list[Array]) -> Any:
-        return function(*jax.tree.unflatten(structure, values))
-
-    if all(axis is None for axis in axes):
-        return jax.tree.map(lambda output: output[..., None], one(values))
-    return jax.vmap(one, in_axes=(axes,), out_axes=-1)(values)
 
 
 def over_directions(function: Callable[[Array], Array], directions: Array) -> Array:
@@ -54,33 +40,29 @@ class Model:
     def __init__(self, problem: Problem, x: Sequence[Array]) -> None:
         self._problem, self._x = problem, tuple(x)
 
-    def leaves(self, params: Any, fixed: Any) -> list[Any]:
-        """One lane's parameter arrays: the model's, then the loss's."""
-        structure = self._problem.structure
+    def leaves(self, params: Params) -> tuple[list[Any], list[Any]]:
+        """The model's parameter arrays, and the loss's."""
+        structure, fixed = self._problem.structure, self._problem.data.fixed
         shapes = structure.model_shapes + structure.loss_shapes
         edges = [0, *itertools.accumulate(map(math.prod, shapes))]
-        order = structure.order.value if structure.order else None
-        if isinstance(params, Sequence):
-            entries = [*params, *([] if fixed is None else jnp.unstack(fixed))]
-            flat = np.arange(edges[-1]) if order is None else order
-            return [
-                Scalars(entries, flat[a:b].reshape(shape))
-                for a, b, shape in zip(edges, edges[1:], shapes, strict=False)
-            ]
-        flat = params if order is None else jnp.concatenate([params, fixed])[order]
-        return [
-            flat[a:b].reshape(shape) for a, b, shape in zip(edges, edges[1:], shapes, strict=False)
-        ]
+        spans = list(zip(edges, edges[1:], shapes, strict=False))
+        order = structure.order.value if structure.order else np.arange(edges[-1])
+        leaves: list[Any]
+        if edges[-1] <= UNROLL:
+            entries = [*params, *([] if fixed is None else fixed)]
+            leaves = [Scalars(entries, order[a:b].reshape(shape)) for a, b, shape in spans]
+        else:
+            flat = jnp.asarray(params)
+            lanes = flat.shape[-1]
+            if fixed is not None:
+                flat = jnp.vstack([flat, jnp.broadcast_to(fixed, (len(fixed), lanes))])[order]
+            leaves = [flat[a:b].reshape(*shape, lanes) for a, b, shape in spans]
+        return leaves[: len(structure.model_shapes)], leaves[len(structure.model_shapes) :]
 
     def __call__(self, params: Params) -> Array:
-        problem = self._problem
-
-        def one(params: Any, fixed: Any, x: tuple[Array, ...]) -> Array:
-            leaves = self.leaves(params, fixed)[: len(problem.structure.model_shapes)]
-            return problem.programs.model(*leaves, *x)[0]
-
-        prediction = over_lanes(one, params, problem.data.fixed, self._x)
-        return prediction.reshape(-1, prediction.shape[-1])
+        y = self._problem.data.y
+        (prediction,) = run_lanes(self._problem.programs.model, *self.leaves(params)[0], *self._x)
+        return jnp.broadcast_to(prediction, y.shape).reshape(-1, y.shape[-1])
 
     @functools.cached_property
     def modes(self) -> Modes:
@@ -111,9 +93,9 @@ class Model:
 
 
 def partial(function: Callable[[list[Array]], Any], params: Sequence[Array], i: int) -> Any:
-    """The derivative in one parameter, with the others' tangents left as symbolic zeros."""
+    """The derivative in one parameter, or None where it is zero by the function's form."""
 
     def of_one(value: Array) -> Any:
         return function([*params[:i], value, *params[i + 1 :]])
 
-    return push(of_one, params[i], jnp.ones_like(params[i]))[1]
+    return push_sparse(of_one, params[i], jnp.ones_like(params[i]))

@@ -13,9 +13,10 @@ from jaxreg.core.numerics import apply, inverse_or_zero, product, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums
-from jaxreg.engine.model import Model, Params, axes_like, over_directions, over_lanes
+from jaxreg.engine.model import Model, Params, axes_like, over_directions
 from jaxreg.engine.observations import Observations
 from jaxreg.tracing.derivatives import pull, push
+from jaxreg.tracing.lanes import over_lanes, run_lanes
 
 
 class Terms(NamedTuple):
@@ -69,7 +70,7 @@ class Objective(ABC):
         """The quadratic around `params`."""
 
     def solve(self, here: Quadratic, damping: Array | float) -> Move:
-        move = self._solve(here, damping, here.is_free, jnp.zeros_like(here.params))
+        move = self._solve(here, damping, here.is_free, None)
         if self.problem.data.lower is None:
             return move
         # Clipping alone would leave the other parameters compensating for a move never made.
@@ -81,7 +82,7 @@ class Objective(ABC):
         # A stopped parameter keeps its overshoot, so that clipping lands it on the bound exactly.
         return Move(jnp.where(is_stopped, move.step, rest.step), rest.basis)
 
-    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array) -> Move:
+    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array | None) -> Move:
         """The damped step in the free parameters, once the others have moved by `shift`."""
         raise TypeError('An optimizer with curvature = "none" cannot call solve.')
 
@@ -102,6 +103,10 @@ class Objective(ABC):
     def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
         """A root of the inverse curvature over the free parameters, and which of them it keeps."""
         raise NotImplementedError
+
+    def arranged(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, compiled for speed where that repays a slower compilation."""
+        return function(*args)
 
     def for_step(self, step: Array) -> "Objective":
         """The objective that a step evaluates: this one, unless it draws a minibatch."""
@@ -149,15 +154,11 @@ class Objective(ABC):
         return 16 * blur
 
     def _value_and_weight(self, prediction: Array, params: Params) -> tuple[Array, Array]:
-        problem = self.problem
-
-        def one(prediction: Array, y: Array, params: Any, fixed: Any) -> Any:
-            own = self.model.leaves(params, fixed)[len(problem.structure.model_shapes) :]
-            return problem.programs.loss(prediction, y, *own)
-
-        shaped = (a.reshape(problem.data.y.shape) for a in (prediction, self.observations.y))
-        value, weight = over_lanes(one, *shaped, params, problem.data.fixed)
-        return value.reshape(prediction.shape), weight.reshape(prediction.shape)
+        shape = self.problem.data.y.shape
+        shaped = (array.reshape(shape) for array in (prediction, self.observations.y))
+        outputs = run_lanes(self.problem.programs.loss, *shaped, *self.model.leaves(params)[1])
+        value, weight = (jnp.broadcast_to(a, shape).reshape(prediction.shape) for a in outputs)
+        return value, weight
 
     def values(self, prediction: Array, params: Params) -> Array:
         """Each observation's weighted loss."""

@@ -52,9 +52,9 @@ class Orthogonal(Objective):
         scores = self._direct_scores(prediction, params)
         return jnp.concatenate([scores * inverse_or_zero(root), root], 1)
 
-    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array) -> Move:
+    def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array | None) -> Move:
         root = here.curvature[:, :-1]
-        residual = here.curvature[:, -1] + apply(root, shift)
+        residual = here.curvature[:, -1] + (0 if shift is None else apply(root, shift))
         ridge = jnp.pad(axes_like(here.params) * damping, ((0, 0), (0, 1), (0, 0)))
         columns = jnp.vstack([jnp.concatenate([root, residual[:, None]], 1), ridge])
         factors = orthogonalize(columns, is_free)

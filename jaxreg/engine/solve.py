@@ -1,5 +1,6 @@
 """The two ways to solve a problem: one attempt, and the thorough way that settles all doubt."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxreg.core.protocols import Quadratic
 from jaxreg.core.status import Status
 from jaxreg.engine.errors import errors, information
 from jaxreg.engine.examine import allowed_distance, examine, is_faint
-from jaxreg.engine.linalg import eliminate
+from jaxreg.engine.linalg import inverse_root
 from jaxreg.engine.loop import Outcome, begin, has_settled, is_near, minimize
 from jaxreg.engine.matrix_free import MatrixFree
 from jaxreg.engine.normal_equations import NormalEquations
@@ -52,6 +53,10 @@ def attempt(
     """Minimize, and verify the plain cases. The other lanes come back RUNNING or DOUBTFUL."""
     outcome = minimize(objective, progress, is_wanted, most_running)
     objective, outcome = _for_verdict(objective, outcome)
+    return objective.arranged(functools.partial(_verified, objective), outcome)
+
+
+def _verified(objective: Objective, outcome: Outcome) -> Attempt:
     here, progress, reason = outcome
     if not objective.problem.structure.wants_errors:
         status = _first_order_status(objective, outcome)
@@ -136,7 +141,7 @@ def _is_plain_optimum(
         objective, here, inspection.decrement, allowed_distance(objective, reason)
     )
     hessian = information(objective, here, basis, is_kept)
-    _, is_curved = eliminate(hessian, here.gradient, jnp.full(is_kept.shape, 0.01))
+    _, is_curved = inverse_root(hessian, jnp.full(is_kept.shape, 0.01))
     is_sound = is_kept & is_curved & ~is_faint(objective, here)
     if not objective.is_careful:
         inflation = norm(jnp.swapaxes(basis, 0, 1)) * here.scale

@@ -120,6 +120,7 @@ class _Run:
         self._blank: Progress | None = None
         self._lock = threading.Lock()
         self._compiling = threading.Lock()
+        self._compiled: set[Any] = set()
 
     def work(self, shares: Iterator[slice]) -> None:
         paused, doubtful = _Queue(), _Queue()
@@ -197,10 +198,13 @@ class _Run:
         return self._call(tiles.settle_block, len(rows), *args, lanes=lanes)
 
     def _call(self, function: Any, count: int, *args: Any, **static: Any) -> Any:
-        # A call returns once it is dispatched, so the lock keeps two threads from compiling the
-        # same program without making them take turns at running it.
-        with self._compiling:
-            outputs = function(*args, **static)
+        # One thread compiles while the others wait; after that they run side by side.
+        if function not in self._compiled:
+            with self._compiling:
+                if function not in self._compiled:
+                    function.lower(*args, **static).compile()
+                    self._compiled.add(function)
+        outputs = function(*args, **static)
         return jax.tree.map(lambda a: np.asarray(a)[..., :count], outputs)
 
     def _store(self, at: Any, solution: Solution) -> None:

@@ -18,7 +18,9 @@ from jaxreg.core.problem import Problem, Progress, Solution
 from jaxreg.engine.loop import begin
 from jaxreg.engine.solve import Attempt, attempt, conclude, objective_for, settle
 
-_COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 12):  # these drop barriers before fusing, where they are needed
+    _COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander"
 
 
 class Tiling(NamedTuple):
@@ -42,10 +44,8 @@ def tiling(observations: int, parameters: int, *, quick: bool) -> Tiling:
     if not quick:
         return Tiling(8, 4)
     # An odd number of vectors, since arrays a power of two apart evict each other from cache.
-    lanes = (
-        8 * (min(2**11 // values, 16) | 1) if values > 2**10 else max(40, 8 * (2**11 // values | 1))
-    )
-    return Tiling(lanes, math.ceil(2**20 / (lanes * values)))
+    lanes = 8 * (min(2**12 // values, 8) | 1) if values > 2**9 else 8 * (max(2**11 // values, 8) | 1)
+    return Tiling(lanes, math.ceil(2**21 / (lanes * values)))
 
 
 class Restart(NamedTuple):

@@ -24,11 +24,18 @@ class _Tangent(NamedTuple):
     value: Any
 
 
-def mended(derivative: Callable[[Any], Any], seed: Any) -> Any:
+def mended(derivative: Callable[[Any], Any], seed: Any, *, is_sparse: bool = False) -> Any:
     """`derivative(seed)`, where `seed` holds the tangents or cotangents it starts from."""
     closed, shapes = jax.make_jaxpr(derivative, return_shape=True)(seed)
     outputs = _run(closed, [_Tangent(leaf) for leaf in jax.tree.leaves(seed)])
+    if is_sparse:
+        outputs = [output if isinstance(output, _Tangent) else None for output in outputs]
     return jax.tree.unflatten(jax.tree.structure(shapes), map(_plain, outputs))
+
+
+def push_sparse(function: Callable[[Any], Any], at: Any, tangent: Any) -> Any:
+    """The tangents of `push`, with None for each output that does not depend on the input."""
+    return mended(lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, is_sparse=True)
 
 
 def push(function: Callable[[Any], Any], at: Any, tangent: Any) -> tuple[Any, Any]:

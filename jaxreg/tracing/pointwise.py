@@ -10,15 +10,8 @@ from typing import Any
 from jax.extend import core
 
 from jaxreg.tracing.fingerprint import freeze
-from jaxreg.tracing.program import Program
+from jaxreg.tracing.program import ELEMENTWISE, Program
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic
-    lt max min mul ne neg nextafter not or polygamma pow real regularized_incomplete_beta rem round
-    rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
-)
 # These mix or move rows only by changing the length of the row axis, which shows in the shapes.
 _STRUCTURAL = frozenset(
     """argmax argmin broadcast_in_dim concatenate dot_general reduce_and reduce_max reduce_min
@@ -67,7 +60,7 @@ def _equations_agree(a: Any, b: Any, lengths: tuple[int, int]) -> bool:
         return a.params["dimensions"] is None and (
             math.prod(source[:before]) == math.prod(target[:after])
         )
-    return name in _STRUCTURAL or (name in _ELEMENTWISE and freeze(a.params) == freeze(b.params))
+    return name in _STRUCTURAL or (name in ELEMENTWISE and freeze(a.params) == freeze(b.params))
 
 
 def _outline(eqn: Any) -> tuple[Any, ...]:

@@ -16,21 +16,13 @@ from jax.extend import core
 
 from jaxreg.tracing.fingerprint import Keyed, fingerprint, freeze, has_custom_derivatives
 
-
-class Scalars(NamedTuple):
-    """An array argument given entry by entry, so that `p[0]` depends on one entry alone.
-
-    Derivatives with respect to the other entries then stay symbolic zeros, and cost nothing.
-    """
-
-    entries: Sequence[jax.Array]
-    positions: np.ndarray
-
-    def stacked(self) -> jax.Array:
-        picked = [self.entries[i] for i in self.positions.ravel()]
-        if self.positions.ndim == 0:
-            return picked[0]
-        return jnp.array(picked, self.entries[0].dtype).reshape(self.positions.shape)
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic
+    lt max min mul ne neg nextafter not or polygamma pow real regularized_incomplete_beta rem round
+    rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+)
 
 
 @jax.tree_util.register_dataclass
@@ -44,14 +36,7 @@ class Program:
         return self.code.value
 
     def __call__(self, *args: Any) -> list[jax.Array]:
-        def step(eqn: Any, inputs: list[Any]) -> list[Any]:
-            if inputs and isinstance(inputs[0], Scalars):
-                picked = _pick(eqn, inputs[0].positions)
-                if picked:
-                    return [Scalars(inputs[0].entries, np.asarray(p)) for p in picked]
-            return bind(eqn, list(map(_whole, inputs)))
-
-        return list(map(_whole, interpret(self.jaxpr, self.constants, args, step)))
+        return interpret(self.jaxpr, self.constants, args, bind)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Program:
@@ -78,30 +63,11 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
-def bind(eqn: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     with eqn.ctx.manager:
-        settings = eqn.primitive.get_bind_params({**eqn.params, **changed})
+        settings = eqn.primitive.get_bind_params(eqn.params)
         outputs = eqn.primitive.bind(*inputs, **settings)
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
-
-
-def _whole(value: Any) -> Any:
-    return value.stacked() if isinstance(value, Scalars) else value
-
-
-def _pick(eqn: Any, positions: np.ndarray) -> list[np.ndarray]:
-    """The positions that an indexing equation selects; nothing for any other equation."""
-    settings = eqn.params
-    match eqn.primitive.name:
-        case "slice":
-            strides = settings["strides"] or (1,) * positions.ndim
-            cut = map(slice, settings["start_indices"], settings["limit_indices"], strides)
-            return [positions[tuple(cut)]]
-        case "squeeze":
-            return [positions.squeeze(settings["dimensions"])]
-        case "unstack":
-            return list(np.moveaxis(positions, settings["axis"], 0))
-    return []
 
 
 def _derivative_fingerprint(program: Program, args: Sequence[Any]) -> Hashable:
