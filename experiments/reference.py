@@ -28,7 +28,9 @@ def curves(file: str) -> dict[str, Curve]:
     """The problems of `nist/nonlinear.json` or `hard.json`, by name; none without the data."""
     root = folder()
     problems = json.loads((root / file).read_text()) if root else []
-    return {p["name"]: Curve(_model(p["expr"]), np.array(p["x"]), np.array(p["y"]), p) for p in problems}
+    return {
+        p["name"]: Curve(_model(p["expr"]), np.array(p["x"]), np.array(p["y"]), p) for p in problems
+    }
 
 
 def _model(expression: str) -> Callable[[Any, Any], Any]:

@@ -34,7 +34,7 @@ def details(problem: Problem, params: Array, length: Array, is_complex: bool) ->
     prediction = objective.model(params)
     weights = seen.weighted(jnp.ones_like(prediction), 2)
     loss = objective.values(prediction, params).sum(0)
-    rss = (seen.weighted(seen.y - prediction) ** 2).sum(0)
+    rss = (seen.residuals(prediction) ** 2).sum(0)
     parts = (-1, 2 if is_complex else 1, objective.lanes)
     y, shares = seen.y.reshape(parts), weights.reshape(parts)
     tss = (shares * (y - (shares * y).sum(0) / shares.sum(0)) ** 2).sum((0, 1))

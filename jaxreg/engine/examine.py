@@ -71,7 +71,7 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     has_moved = jnp.vstack([here.params != objective.start, jnp.ones((1, objective.lanes), bool)])
     runs_off = (is_endless[: size + 1] & has_moved).any(0)
     has_lost_rank = inspection.rank < progress.peak_rank - total(1.0 * ~here.is_free)
-    runs_off |= (~is_stationary | has_lost_rank) & _cancels(objective, here)
+    runs_off |= (~is_stationary | has_lost_rank) & _has_run_away(objective, here)
 
     is_parabola = (
         (rises[:size, -2:] > 0.05 * unit_rise) & (rises[:size, -2:] < 5 * unit_rise)
@@ -144,8 +144,8 @@ def _is_open(objective: Objective, directions: Array) -> Array:
     return (directions == 0) | jnp.isinf(jnp.where(directions > 0, data.upper, data.lower))
 
 
-def _cancels(objective: Orthogonal, here: Quadratic) -> Array:
-    """Whether a parameter has grown until its effect dwarfs the data and others must undo it.
+def _has_run_away(objective: Orthogonal, here: Quadratic) -> Array:
+    """Whether a loose parameter has grown until others must cancel it, or it no longer matters.
 
     That is a curved valley to infinity, which no straight probe can follow.
     """
@@ -154,7 +154,9 @@ def _cancels(objective: Orthogonal, here: Quadratic) -> Array:
     is_loose = (inflation > 1e3) | ~is_kept.all(0)
     has_grown = abs(here.params) > 10 * abs(objective.start)
     dwarfs = abs(here.params) * here.scale > 100 * jnp.sqrt(objective.y_squared)
-    return (is_loose & has_grown & dwarfs & _is_open(objective, here.params)).any(0)
+    has_faded = here.scale < 1e-6 * objective.at(objective.start).scale
+    has_faded &= ~is_faint(objective, here)
+    return (is_loose & has_grown & (dwarfs | has_faded) & _is_open(objective, here.params)).any(0)
 
 
 def _is_at_noise_floor(objective: Objective, here: Quadratic, decrement: Array) -> Array:

@@ -15,7 +15,8 @@ from jaxreg.engine.objective import Inspection, Objective
 
 RUNNING = -1  # a status that never leaves the engine's drivers
 NEAR = 1e-3  # in standard errors: an optimum, when rounding or the steps allow no closer
-_MOST_REJECTIONS = 64
+_MOST_IDLE_STEPS = 48
+_NEGLIGIBLE = 1e-9  # a gain, in squared standard errors, that is no progress
 
 
 class Outcome(NamedTuple):
@@ -68,7 +69,9 @@ def minimize(
         return (state.count == 0) | ((state.outcome.status == RUNNING).sum() > most_running)
 
     def advance(state: _State) -> _State:
-        outcome = objective.arranged(functools.partial(_step, objective), state.outcome, state.count)
+        outcome = objective.arranged(
+            functools.partial(_step, objective), state.outcome, state.count
+        )
         best = state.best_params
         if wanders:
             is_best = outcome.progress.least_decrement < state.outcome.progress.least_decrement
@@ -109,20 +112,23 @@ def _step(objective: Objective, outcome: Outcome, count: Array) -> Outcome:
     else:  # a minibatch says nothing of the optimum
         inspection = Inspection(here.gradient, here.loss + jnp.inf, progress.peak_rank)
 
-    # Near the optimum, progress is a smaller decrement; elsewhere, it is any accepted step.
+    # Near the optimum, progress is a smaller decrement; elsewhere, it is a step that gains.
     is_close = is_near(objective, here, inspection.decrement)
     improves = is_close & (inspection.decrement < progress.least_decrement) & is_running
     least = jnp.where(improves, inspection.decrement, progress.least_decrement)
     if objective.inspection_period == 1:
         least = jnp.where(is_close, least, jnp.inf)
     was_close = jnp.isfinite(least)
-    is_idle = jnp.where(was_close, ~improves, ~moves)
+    advances = moves
+    if objective.inspection_period == 1:
+        advances &= gain > _NEGLIGIBLE * objective.dispersion(here)
+    is_idle = jnp.where(was_close, ~improves, ~advances)
     idle = jnp.where(
         is_stepping, jnp.where(is_idle, progress.idle_steps + 1, 0), progress.idle_steps
     )
 
     reason = jnp.where(is_last, Status.MAX_ITER, RUNNING)
-    is_stuck = idle >= jnp.where(was_close, objective.patience, _MOST_REJECTIONS)
+    is_stuck = idle >= jnp.where(was_close, objective.patience, _MOST_IDLE_STEPS)
     reason = jnp.where(is_stuck, Status.STALLED, reason)
     if objective.inspection_period > 1:
         reason = jnp.where(is_stuck & ~is_finite, Status.NOT_FINITE, reason)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxreg.core.numerics import UNROLL, total
 from jaxreg.core.problem import Problem
-from jaxreg.tracing.derivatives import Modes, modes, pull, push, push_sparse
+from jaxreg.tracing.derivatives import Modes, is_singular, modes, pull, push, push_sparse
 from jaxreg.tracing.lanes import Scalars, run_lanes
 
 Params = Array | Sequence[Array]  # (parameters, lanes), whole or row by row
@@ -91,11 +91,14 @@ class Model:
             jnp.where(vector[:, None] == 0, 0, jacobian * vector[:, None])
         )
 
+    def partial(self, function: Callable[[list[Array]], Any], params: list[Array], i: int) -> Any:
+        """The derivative in one parameter of a function of this model; None where it is zero.
 
-def partial(function: Callable[[list[Array]], Any], params: Sequence[Array], i: int) -> Any:
-    """The derivative in one parameter, or None where it is zero by the function's form."""
+        Mending is left out where only an overflow could need it: the careful path has that case.
+        """
 
-    def of_one(value: Array) -> Any:
-        return function([*params[:i], value, *params[i + 1 :]])
+        def of_one(value: Array) -> Any:
+            return function([*params[:i], value, *params[i + 1 :]])
 
-    return push_sparse(of_one, params[i], jnp.ones_like(params[i]))
+        mends = is_singular(self._problem.programs.model)
+        return push_sparse(of_one, params[i], jnp.ones_like(params[i]), mends=mends)

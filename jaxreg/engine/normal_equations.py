@@ -1,8 +1,10 @@
 """The quick quadratic: a Gram matrix, for few parameters that are well determined."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,9 +12,11 @@ from jax import Array, lax
 from jaxreg.core.numerics import apply, product, total
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
-from jaxreg.engine.model import partial
+from jaxreg.engine.model import Model
 from jaxreg.engine.objective import Inspection, Objective
 from jaxreg.tracing.staging import staged
+
+_CACHED_VALUES = 2**14  # about what a core's nearest caches serve at full speed
 
 
 class NormalEquations(Objective):
@@ -24,24 +28,13 @@ class NormalEquations(Objective):
         return staged(function, *args)
 
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
-        size, is_used = len(params), self.observations.is_used
-        is_least_squares = self.loss_rule.is_least_squares
-
-        def compute() -> list[Array]:
-            rows = list(jnp.unstack(params))
-            terms = self.terms(self.model(rows), rows)
-            slopes = [partial(self.model, rows, i) for i in range(size)]
-            columns = [jnp.where(is_used, terms.root * (0 if s is None else s), 0) for s in slopes]
-            return [*columns, terms.residual, *([] if is_least_squares else [terms.value])]
-
-        columns = lax.optimization_barrier(compute())
-        pairs = zip(*np.tril_indices(size + 1), strict=True)
-        sums = column_sums([columns[i] * columns[j] for i, j in pairs] + columns[size + 1 :])
+        size = len(params)
         packed = size * (size + 1) // 2
+        sums = self._by_groups(NormalEquations._gram_sums, params)
         gradient, misfit = sums[packed : packed + size], sums[packed + size]
         return Quadratic(
             params=params,
-            loss=0.5 * misfit if is_least_squares else sums[-1],
+            loss=0.5 * misfit if self.loss_rule.is_least_squares else sums[-1],
             gradient=gradient,
             scale=jnp.stack([jnp.sqrt(sums[i]) for i in _packing(size).diagonal()]),
             is_free=self.is_free(params, gradient),
@@ -50,56 +43,92 @@ class NormalEquations(Objective):
         )
 
     def hessian(self, here: Quadratic, basis: Array, *, linearized: bool = False) -> Array:
-        """The Gram matrix and what it leaves out. Most of a model's second derivatives are zero."""
         if linearized or not self.model.modes.second:
             return super().hessian(here, basis, linearized=linearized)
-        size, rows = len(here.params), list(here.params)
-
-        def compute() -> dict[int, Array | None]:
-            origin = self.model(rows)
-            terms = self.terms(origin, rows)
-
-            def remainder(rows: list[Array]) -> Array:
-                prediction = self.model(rows)
-                if self.loss_rule.is_least_squares:
-                    return terms.root * terms.residual * prediction
-                return self.values(prediction, rows)
-
-            def second(i: int, j: int) -> Array | None:
-                entry = partial(lambda rows: partial(remainder, rows, i), rows, j)
-                return None if entry is None else jnp.where(self.observations.is_used, entry, 0)
-
-            pairs = zip(*np.tril_indices(size), strict=True)
-            return {place: second(i, j) for place, (i, j) in enumerate(pairs)}
-
-        entries = lax.optimization_barrier(compute())
-        entries = {place: entry for place, entry in entries.items() if entry is not None}
-        sums = dict(zip(entries, column_sums(list(entries.values())), strict=True)) if entries else {}
-        zero = jnp.zeros_like(here.loss)
-        packed = jnp.stack([sums.get(place, zero) for place in range(len(here.curvature))])
+        packed = self._by_groups(NormalEquations._hessian_sums, here.params)
         if self.loss_rule.is_least_squares:
-            packed += here.curvature
-        return product(jnp.swapaxes(basis, 0, 1), product(packed[_packing(size)], basis))
+            packed += here.curvature[: len(packed)]
+        return product(jnp.swapaxes(basis, 0, 1), product(packed[_packing(len(basis))], basis))
+
+    def _by_groups(self, sums: Callable[..., Array], params: Array) -> Array:
+        """`sums` over the observations, for as few lanes at a time as stay in cache.
+
+        The rest of a step is many small kernels, which want all the lanes they can get.
+        """
+        most = max(8, _CACHED_VALUES // (len(self.observations.y) * (len(params) + 2)))
+        widths = [width for width in range(8, most + 1, 8) if self.lanes % width == 0]
+        if not widths or self.lanes <= most or jax.default_backend() != "cpu":
+            return sums(self, list(params))
+        width = widths[-1]
+
+        def of_group(_: None, first: Array) -> tuple[None, Array]:
+            def cut(a: Array) -> Array:
+                if a.shape[-1] == 1:
+                    return a
+                # Stored, because a kernel that slices at a varying place is not vectorized.
+                return lax.optimization_barrier(lax.dynamic_slice_in_dim(a, first, width, -1))
+
+            group = copy.copy(self)
+            group.problem, group.observations = (
+                self.problem.map_data(cut),
+                self.observations.map(cut),
+            )
+            group.model, group.lanes = Model(group.problem, group.observations.x), width
+            return None, staged(lambda own: sums(group, list(own)), cut(params))
+
+        _, found = lax.scan(of_group, None, np.arange(0, self.lanes, width, dtype=np.uint32))
+        return lax.optimization_barrier(jnp.swapaxes(found, 0, 1).reshape(-1, self.lanes))
+
+    def _gram_sums(self, params: list[Array]) -> Array:
+        terms, is_used = self.terms(self.model(params), params), self.observations.is_used
+        slopes = (self.model.partial(self.model, params, i) for i in range(len(params)))
+        columns = [jnp.where(is_used, terms.root * (0 if s is None else s), 0) for s in slopes]
+        values = [] if self.loss_rule.is_least_squares else [terms.value]
+        columns, values = lax.optimization_barrier(([*columns, terms.residual], values))
+        return column_sums([columns[i] * columns[j] for i, j in _pairs(len(columns))] + values)
+
+    def _hessian_sums(self, params: list[Array]) -> Array:
+        """The packed Hessian; for least squares, only what it adds to the Gram matrix."""
+        terms = self.terms(self.model(params), params)
+
+        def curved(params: list[Array]) -> Array:
+            if self.loss_rule.is_least_squares:
+                return terms.root * terms.residual * self.model(params)
+            return self.values(self.model(params), params)
+
+        def second(i: int, j: int) -> Array | None:
+            partial = self.model.partial
+            entry = partial(lambda own: partial(curved, own, i), params, j)
+            return None if entry is None else jnp.where(self.observations.is_used, entry, 0)
+
+        # Most of a model's second derivatives are zero by its form, and come back as None.
+        entries, places = jax.tree.flatten([second(i, j) for i, j in _pairs(len(params))])
+        sums = column_sums(lax.optimization_barrier(entries)) if entries else []
+        zero = jnp.zeros_like(params[0])
+        return jnp.stack([zero if own is None else own for own in places.unflatten(sums)])
 
     def _matrix(self, here: Quadratic) -> Array:
         return here.curvature[_packing(len(here.params))]
 
     def _least_pivot(self, here: Quadratic, is_free: Array) -> Array:
         # Squaring the Jacobian leaves a pivot this small with too few digits to trust.
-        return jnp.where(is_free, 1e3 * self.eps * here.scale**2, jnp.inf)
+        return jnp.where(is_free, 30 * self.eps * here.scale**2, jnp.inf)
 
     def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array | None) -> Move:
         size = len(here.params)
-        work = here.curvature[_packing(size + 1)[:-1]]
-        work += np.eye(size, size + 1, dtype=self.dtype)[..., None] * (damping**2 * jnp.ones_like(here.params))[:, None]
-        if shift is not None:
-            work += jnp.where((np.arange(size + 1) == size)[:, None], apply(self._matrix(here), shift)[:, None], 0)
+        places, ridge = _packing(size + 1), damping**2 * jnp.ones_like(here.params)
+        rows = [[here.curvature[place] for place in places[i]] for i in range(size)]
+        for i, row in enumerate(rows):
+            row[i] += ridge[i]
+            if shift is not None:
+                row[-1] += sum(here.curvature[places[i, j]] * shift[j] for j in range(size))
+        work = jnp.stack([entry for row in rows for entry in row]).reshape(size, size + 1, -1)
         return Move(-eliminate(work, self._least_pivot(here, is_free))[0][:, 0])
 
     def curvature_along(self, here: Quadratic, step: Array) -> Array:
-        places = _packing(len(step))
-        pairs = zip(*np.tril_indices(len(step)), strict=True)
-        return sum((1 + int(i != j)) * step[i] * step[j] * here.curvature[places[i, j]] for i, j in pairs)
+        entries = zip(_pairs(len(step)), here.curvature, strict=False)
+        terms = [(1 + (i != j)) * step[i] * step[j] * entry for (i, j), entry in entries]
+        return sum(terms[1:], terms[0])
 
     def inspect(self, here: Quadratic, is_due: Array) -> tuple[Quadratic, Inspection]:
         step = self._solve(here, 0.0, here.is_free, None).step
@@ -107,6 +136,11 @@ class NormalEquations(Objective):
 
     def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
         return inverse_root(self._matrix(here), self._least_pivot(here, is_free))
+
+
+def _pairs(size: int) -> list[tuple[int, int]]:
+    """The entries of a lower triangle, in packed order."""
+    return [(i, j) for i in range(size) for j in range(i + 1)]
 
 
 def _packing(size: int) -> np.ndarray:

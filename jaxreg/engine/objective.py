@@ -169,7 +169,7 @@ class Objective(ABC):
     def terms(self, prediction: Array, params: Params) -> Terms:
         seen = self.observations
         if self.loss_rule.is_least_squares:
-            residual = seen.weighted(prediction - seen.y)
+            residual = seen.residuals(prediction)
             return Terms(0.5 * residual**2, seen.weighted(jnp.ones_like(residual)), residual)
         prediction = jnp.where(seen.is_used, prediction, seen.y)
         value, weight = self._value_and_weight(prediction, params)

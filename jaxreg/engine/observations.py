@@ -1,8 +1,9 @@
 """Which observations count, how much, and whether each lane's data can be fitted at all."""
 
+import copy
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +40,13 @@ class Observations:
                 jnp.broadcast_to(root_weights, (*y.shape[:-1], root_weights.shape[-1]))
             )
 
+    def map(self, function: Callable[[Array], Array]) -> "Observations":
+        """These observations with `function` applied to the arrays that a step reads."""
+        other = copy.copy(self)
+        arrays = jax.tree.map(function, (self._y, self.root_weights, self.x))
+        other._y, other.root_weights, other.x = arrays
+        return other
+
     # Properties, so that each user reads the one array of y and no stored mask.
     @property
     def is_used(self) -> Array:
@@ -57,9 +65,12 @@ class Observations:
 
     def weighted(self, values: Array, power: int = 1) -> Array:
         """`values` times a power of the root weights, and zero where unused."""
-        if self.root_weights is not None:
-            values = values * self.root_weights**power
-        return jnp.where(self.is_used, values, 0)
+        values = jnp.where(self.is_used, values, 0)
+        return values if self.root_weights is None else values * self.root_weights**power
+
+    def residuals(self, prediction: Array) -> Array:
+        """Weighted, and of the sign of the loss's slope: the prediction less y."""
+        return self.weighted(prediction - self._y)
 
     def faults(self) -> tuple[Array, Array]:
         """Values that cannot be meant: a mask by observation, and one by lane for all else."""

@@ -30,7 +30,7 @@ class LevenbergMarquardt:
 
     def init(self, objective: Objective, params: Array) -> _Trust:
         ones = jnp.ones_like(params[0])
-        damping = 1.0 if objective.is_careful else 1e-3
+        damping = 1.0 if objective.is_careful else 0.1
         return _Trust(damping * ones, 2 * ones, jnp.zeros_like(params), ones)
 
     def propose(self, objective: Objective, here: Quadratic, state: _Trust) -> tuple[Array, _Trust]:

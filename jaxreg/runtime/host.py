@@ -31,7 +31,7 @@ def solve_on_host(
     run = _Run(problem, count, is_batch, on_done)
     # Several shares for each worker even out their loads; whole tiles waste no lanes.
     lanes, workers = run.tiling.lanes, _cores()
-    share = min(run.tiling.block, lanes * max(math.ceil(count / (workers * lanes)), 4))
+    share = min(run.tiling.block, lanes * max(math.ceil(count / (workers * lanes)), 1))
     shares = (slice(first, min(first + share, count)) for first in range(0, count, share))
     if count <= share:
         run.work(shares)
@@ -66,6 +66,11 @@ def filled(array: np.ndarray, size: int, axis: int) -> np.ndarray:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _capped(problem: Problem, steps: int) -> Problem:
+    limits = problem.limits._replace(max_iter=np.minimum(problem.limits.max_iter, np.int32(steps)))
+    return replace(problem, limits=limits)
 
 
 def _pick(tree: Any, lanes: Any) -> Any:
@@ -109,12 +114,7 @@ class _Run:
         )
         self.tiling = tiles.tiling(*sizes, quick=self.is_quick) if is_batch else tiles.ONE_DATASET
         self.settle_tiling = tiles.tiling(*sizes, quick=False) if is_batch else tiles.ONE_DATASET
-        self.first_problem = problem
-        if self.is_quick:
-            limits = problem.limits._replace(
-                max_iter=min(problem.limits.max_iter, np.int32(_QUICK_STEPS))
-            )
-            self.first_problem = replace(problem, limits=limits)
+        self.first_problem = _capped(problem, _QUICK_STEPS) if self.is_quick else problem
         self.solution: Any = None
         self.is_stopped = False
         self._blank: Progress | None = None
@@ -144,7 +144,7 @@ class _Run:
         rows = np.arange(at.start, at.stop) if isinstance(at, slice) else at
         lanes, block = self.tiling.lanes, self.tiling.block
         problem = block_of(self.first_problem, at, block)
-        may_pause = self.is_quick and len(rows) > 8 * lanes
+        may_pause = self.is_quick and len(rows) > lanes
         given = jax.tree.map(lambda a: filled(a, block, -1), progress) or self._no_progress(problem)
         most_running = np.int32(_STRAGGLERS * lanes if may_pause else 0)
         args = problem, given, progress is not None, np.int32(len(rows)), most_running
@@ -176,25 +176,24 @@ class _Run:
 
     def _settle(self, rows: np.ndarray, stop: tiles.Restart) -> None:
         if not self.is_quick:
-            self._store(rows, self._settled(rows, stop))
+            self._store(rows, self._settled(self.problem, rows, stop))
         else:
             # A bold quick step may have landed on a plateau, so begin again as a single fit would.
             anew = tiles.Restart(stop.params * np.nan, 0 * stop.steps, 0 * stop.peak_rank)
-            solution = self._settled(rows, anew)
+            solution = self._settled(self.problem, rows, anew)
             was_lower = self.solution.loss[rows] < solution.loss - 1e-3 * abs(solution.loss)
             self._store(rows, solution)
             if was_lower.any():
-                other = self._settled(rows[was_lower], _pick(stop, was_lower))
-                is_better = (other.status == Status.CONVERGED) | (
-                    solution.status[was_lower] != Status.CONVERGED
-                )
+                brief = _capped(self.problem, _QUICK_STEPS + 100)
+                other = self._settled(brief, rows[was_lower], _pick(stop, was_lower))
+                is_better = other.status == Status.CONVERGED
                 self._store(rows[was_lower][is_better], _pick(other, is_better))
         self.on_done(len(rows))
 
-    def _settled(self, rows: np.ndarray, restart: tiles.Restart) -> Solution:
+    def _settled(self, problem: Problem, rows: np.ndarray, restart: tiles.Restart) -> Solution:
         lanes, block = self.settle_tiling.lanes, self.settle_tiling.block
         restart = jax.tree.map(lambda a: filled(a, block, -1), restart)
-        args = block_of(self.problem, rows, block), restart, np.int32(len(rows))
+        args = block_of(problem, rows, block), restart, np.int32(len(rows))
         return self._call(tiles.settle_block, len(rows), *args, lanes=lanes)
 
     def _call(self, function: Any, count: int, *args: Any, **static: Any) -> Any:

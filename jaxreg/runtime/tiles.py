@@ -42,9 +42,9 @@ def tiling(observations: int, parameters: int, *, quick: bool) -> Tiling:
     if values > 2**17:
         return Tiling(1, 1)
     if not quick:
-        return Tiling(8, 4)
+        return Tiling(24 if values <= 2**10 else 8, 4)
     # An odd number of vectors, since arrays a power of two apart evict each other from cache.
-    lanes = 8 * (min(2**12 // values, 8) | 1) if values > 2**9 else 8 * (max(2**11 // values, 8) | 1)
+    lanes = next(lanes for lanes in (360, 120, 24, 8) if lanes * values <= 2**20)
     return Tiling(lanes, math.ceil(2**21 / (lanes * values)))
 
 

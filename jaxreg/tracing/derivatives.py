@@ -15,6 +15,7 @@ from jax import lax
 from jaxreg.tracing.fingerprint import equations
 from jaxreg.tracing.program import Program, bind, interpret
 
+_SINGULAR = frozenset({"atan2", "cbrt", "log", "log1p", "log2", "pow", "rsqrt", "sqrt"})
 _LIMITED = frozenset({"while", "custom_vjp_call", "pure_callback", "ffi_call"})
 
 
@@ -24,18 +25,16 @@ class _Tangent(NamedTuple):
     value: Any
 
 
-def mended(derivative: Callable[[Any], Any], seed: Any, *, is_sparse: bool = False) -> Any:
+def mended(derivative: Callable[[Any], Any], seed: Any) -> Any:
     """`derivative(seed)`, where `seed` holds the tangents or cotangents it starts from."""
-    closed, shapes = jax.make_jaxpr(derivative, return_shape=True)(seed)
-    outputs = _run(closed, [_Tangent(leaf) for leaf in jax.tree.leaves(seed)])
-    if is_sparse:
-        outputs = [output if isinstance(output, _Tangent) else None for output in outputs]
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(_plain, outputs))
+    outputs, structure = _follow(derivative, seed, mends=True)
+    return jax.tree.unflatten(structure, map(_plain, outputs))
 
 
-def push_sparse(function: Callable[[Any], Any], at: Any, tangent: Any) -> Any:
+def push_sparse(function: Callable[[Any], Any], at: Any, tangent: Any, *, mends: bool) -> Any:
     """The tangents of `push`, with None for each output that does not depend on the input."""
-    return mended(lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, is_sparse=True)
+    outputs, structure = _follow(lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, mends)
+    return structure.unflatten(out.value if isinstance(out, _Tangent) else None for out in outputs)
 
 
 def push(function: Callable[[Any], Any], at: Any, tangent: Any) -> tuple[Any, Any]:
@@ -47,6 +46,16 @@ def pull(function: Callable[[Any], Any], at: Any) -> tuple[Any, Callable[[Any], 
     """`jax.vjp` of a function of one argument, mended."""
     value, backward = jax.vjp(function, at)
     return value, lambda cotangent: mended(backward, cotangent)[0]
+
+
+def is_singular(program: Program) -> bool:
+    """Whether ordinary data, such as a zero dose, can make the program's derivatives need mending."""
+    return any(
+        eqn.primitive.name in _SINGULAR
+        or (eqn.primitive.name == "div" and eqn.invars[1].aval.ndim > 0)
+        or (eqn.primitive.name == "integer_pow" and eqn.params["y"] < 0)
+        for eqn in equations(program.jaxpr)
+    )
 
 
 class Modes(NamedTuple):
@@ -83,18 +92,19 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, _Tangent) else value
 
 
-def _run(closed: Any, args: list[Any]) -> list[Any]:
-    return interpret(closed.jaxpr, closed.consts, args, _step)
+def _follow(derivative: Callable[[Any], Any], seed: Any, mends: bool) -> tuple[list[Any], Any]:
+    def step(eqn: Any, inputs: list[Any]) -> list[Any]:
+        if not any(isinstance(value, _Tangent) for value in inputs):
+            return bind(eqn, inputs)
+        name = eqn.primitive.name
+        if name == "jit":
+            return interpret(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, inputs, step)
+        outputs = bind(eqn, list(map(_plain, inputs)))
+        if mends and name in ("mul", "div") and jnp.issubdtype(outputs[0].dtype, jnp.inexact):
+            product = outputs[0]
+            outputs = [lax.select(lax.eq(product, product), product, lax.full_like(product, 0))]
+        return list(map(_Tangent, outputs))
 
-
-def _step(eqn: Any, inputs: list[Any]) -> list[Any]:
-    if not any(isinstance(value, _Tangent) for value in inputs):
-        return bind(eqn, inputs)
-    name = eqn.primitive.name
-    if name == "jit":
-        return _run(eqn.params["jaxpr"], inputs)
-    outputs = bind(eqn, list(map(_plain, inputs)))
-    if name in ("mul", "div") and jnp.issubdtype(outputs[0].dtype, jnp.inexact):
-        product = outputs[0]
-        outputs = [lax.select(lax.eq(product, product), product, lax.full_like(product, 0))]
-    return list(map(_Tangent, outputs))
+    closed, shapes = jax.make_jaxpr(derivative, return_shape=True)(seed)
+    seeds = list(map(_Tangent, jax.tree.leaves(seed)))
+    return interpret(closed.jaxpr, closed.consts, seeds, step), jax.tree.structure(shapes)

@@ -33,7 +33,9 @@ class _Batched(NamedTuple):
 def run_lanes(program: Program, *args: Array | Scalars) -> list[Array]:
     inputs = [arg if isinstance(arg, Scalars) else _marked(arg) for arg in args]
     outputs = map(_whole, interpret(program.jaxpr, program.constants, inputs, _step))
-    return [out.value if isinstance(out, _Batched) else jnp.asarray(out)[..., None] for out in outputs]
+    return [
+        out.value if isinstance(out, _Batched) else jnp.asarray(out)[..., None] for out in outputs
+    ]
 
 
 def over_lanes(function: Callable[..., Any], *args: Any) -> Any:
@@ -55,7 +57,9 @@ def _marked(array: Array) -> Any:
 
 def _mapped(function: Callable[..., Any], inputs: list[Any]) -> Any:
     own = {i: value.value for i, value in enumerate(inputs) if isinstance(value, _Batched)}
-    return jax.vmap(lambda own: function(*(own.get(*pair) for pair in enumerate(inputs))), -1, -1)(own)
+    return jax.vmap(lambda own: function(*(own.get(*pair) for pair in enumerate(inputs))), -1, -1)(
+        own
+    )
 
 
 def _whole(value: Any) -> Any:
@@ -82,7 +86,10 @@ def _step(eqn: Any, inputs: list[Any]) -> list[Any]:
     if name not in ELEMENTWISE:
         return list(map(_Batched, _mapped(lambda *values: bind(eqn, values), inputs)))
     rank = eqn.outvars[0].aval.ndim + 1
-    arrays = [v.value if isinstance(v, _Batched) else jnp.asarray(v, atom.aval.dtype)[..., None] for v, atom in zip(inputs, eqn.invars, strict=True)]
+    arrays = [
+        v.value if isinstance(v, _Batched) else jnp.asarray(v, atom.aval.dtype)[..., None]
+        for v, atom in zip(inputs, eqn.invars, strict=True)
+    ]
     arrays = [jax.lax.broadcast_to_rank(array, rank) for array in arrays]
     if name == "div" and _is_worth_inverting(*arrays):
         return [_Batched(arrays[0] * (1 / arrays[1]))]
@@ -92,7 +99,11 @@ def _step(eqn: Any, inputs: list[Any]) -> list[Any]:
 def _is_worth_inverting(numerator: Array, denominator: Array) -> bool:
     """Whether one division for each lane can replace one for each observation."""
     is_per_lane = denominator.size == denominator.shape[-1] > 1
-    return is_per_lane and numerator.size > numerator.shape[-1] and jnp.issubdtype(denominator.dtype, jnp.floating)
+    return (
+        is_per_lane
+        and numerator.size > numerator.shape[-1]
+        and jnp.issubdtype(denominator.dtype, jnp.floating)
+    )
 
 
 def _picks(eqn: Any, positions: np.ndarray) -> list[np.ndarray]:
