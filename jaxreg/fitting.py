@@ -94,7 +94,7 @@ def _solve(request: Request, progress: bool | None) -> Fit:
 def _solve_parts(plan: Plan, count: int, is_batch: bool, progress: bool | None) -> Solution:
     with progress_bar(count, progress) as on_done:
         solutions = [
-            solve_on_host(part.problem, part.count, is_batch=is_batch, on_done=on_done)
+            solve_on_host(part.problem, part.size, is_batch=is_batch, on_done=on_done)
             for part in plan.parts
         ]
     if len(solutions) == 1:

@@ -59,7 +59,7 @@ def eliminate(work: Array, least_pivot: Array) -> tuple[Array, Array]:
 
 
 def inverse_root(matrix: Array, least_pivot: Array) -> tuple[Array, Array]:
-    """`W` with `W Wᵀ` the inverse of a symmetric matrix over its usable pivots, and which those are."""
+    """`W`, with `W Wᵀ` a symmetric matrix's inverse over its usable pivots, and which those are."""
     size = len(matrix)
     identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
 

@@ -28,9 +28,9 @@ class Outcome(NamedTuple):
 
 
 class _State(NamedTuple):
-    count: Array
+    passes: Array
     outcome: Outcome
-    best_params: Array | None  # kept for optimizers that may wander off again
+    best_params: Any  # kept only for optimizers that may wander off again
 
 
 def begin(objective: Objective, params: Array) -> Progress:
@@ -66,17 +66,17 @@ def minimize(
     outcome = Outcome(blank._replace(params=progress.params), progress, status)
 
     def goes_on(state: _State) -> Array:
-        return (state.count == 0) | ((state.outcome.status == RUNNING).sum() > most_running)
+        return (state.passes == 0) | ((state.outcome.status == RUNNING).sum() > most_running)
 
     def advance(state: _State) -> _State:
         outcome = objective.arranged(
-            functools.partial(_step, objective), state.outcome, state.count
+            functools.partial(_step, objective), state.outcome, state.passes
         )
         best = state.best_params
         if wanders:
             is_best = outcome.progress.least_decrement < state.outcome.progress.least_decrement
             best = jnp.where(is_best, outcome.here.params, best)
-        return _State(state.count + 1, outcome, best)
+        return _State(state.passes + 1, outcome, best)
 
     first = _State(jnp.int32(0), outcome, progress.params if wanders else None)
     _, outcome, best = lax.while_loop(goes_on, advance, first)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import apply, product, total
+from jaxreg.core.numerics import product, total
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
 from jaxreg.engine.model import Model
@@ -61,7 +61,7 @@ class NormalEquations(Objective):
             return sums(self, list(params))
         width = widths[-1]
 
-        def of_group(_: None, first: Array) -> tuple[None, Array]:
+        def of_group(_: None, first: Any) -> tuple[None, Array]:
             def cut(a: Array) -> Array:
                 if a.shape[-1] == 1:
                     return a
@@ -102,10 +102,10 @@ class NormalEquations(Objective):
             return None if entry is None else jnp.where(self.observations.is_used, entry, 0)
 
         # Most of a model's second derivatives are zero by its form, and come back as None.
-        entries, places = jax.tree.flatten([second(i, j) for i, j in _pairs(len(params))])
-        sums = column_sums(lax.optimization_barrier(entries)) if entries else []
-        zero = jnp.zeros_like(params[0])
-        return jnp.stack([zero if own is None else own for own in places.unflatten(sums)])
+        entries = [second(i, j) for i, j in _pairs(len(params))]
+        present = lax.optimization_barrier([entry for entry in entries if entry is not None])
+        sums = iter(column_sums(present) if present else ())
+        return jnp.stack([0 * params[0] if entry is None else next(sums) for entry in entries])
 
     def _matrix(self, here: Quadratic) -> Array:
         return here.curvature[_packing(len(here.params))]

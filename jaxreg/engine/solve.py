@@ -73,7 +73,7 @@ def _verified(objective: Objective, outcome: Outcome) -> Attempt:
 def settle(objective: Objective, progress: Progress, is_wanted: Array) -> Verdict:
     """Minimize and examine, and start again from any lower point that the examination finds."""
 
-    def once_more(state: tuple[Array, Verdict, Progress, Array]) -> Any:
+    def once_more(state: tuple[Any, Verdict, Progress, Array]) -> Any:
         count, verdict, progress, is_open = state
         outcome = minimize(objective, progress, is_open)
         examiner, outcome = _for_verdict(objective, outcome)

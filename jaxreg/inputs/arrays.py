@@ -106,15 +106,13 @@ def as_array(value: Any, name: str, *, keep_mask: bool = False) -> Any:
         raise ValueError(
             f"{name} is ragged. For datasets of different lengths, pass long columns and by=."
         ) from error
-    if jnp.issubdtype(array.dtype, jnp.number) and array.dtype.kind != "m" or array.dtype == bool:
+    if (jnp.issubdtype(array.dtype, jnp.number) and array.dtype.kind != "m") or array.dtype == bool:
         return array
     if array.dtype == object and not isinstance(value, Mapping) and value is not None:
         items = array.ravel().tolist()
         if all(map(_is_scalar, items)):
             kind = complex if any(isinstance(item, complex) for item in items) else float
-            values = [
-                kind(v) if isinstance(v, numbers.Number | np.bool_) else np.nan for v in items
-            ]
+            values = [np.nan if is_null(item) else item for item in items]
             return np.array(values, kind).reshape(array.shape)
     hint = "Subtract an origin and divide by a unit." if array.dtype.kind in "mM" else ""
     raise TypeError(
@@ -138,7 +136,7 @@ def as_floats(array: Any, dtype: Any) -> Any:
     if np.iscomplexobj(array):
         dtype = np.promote_types(dtype, np.complex64)
     if isinstance(array, np.ma.MaskedArray):
-        return array.astype(dtype).filled(np.nan)
+        return np.ma.filled(array.astype(dtype), np.nan)
     return namespace(array).asarray(array, dtype)
 
 

@@ -81,7 +81,7 @@ def _labels(column: Any, length: int) -> np.ndarray:
     array = np.asarray(column, object if is_mixed else None)
     if array.shape != (length,):
         raise ValueError(
-            f"by must have one label for each of the {length} rows of y, but has shape {array.shape}."
+            f"by needs a label for each of the {length} rows of y, but has shape {array.shape}."
         )
     if np.ma.is_masked(column) or (array.dtype != object and (array != array).any()):
         raise ValueError(_MISSING)

@@ -122,7 +122,7 @@ def _optimizer(optimizer: Any) -> Any:
 
 
 def _number(
-    options: Any, name: str, default: Any, *, kind: type = numbers.Integral, least: int = 0
+    options: Any, name: str, default: Any, *, kind: Any = numbers.Integral, least: int = 0
 ) -> Any:
     value = options.get(name)
     if value is None:

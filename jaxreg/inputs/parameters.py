@@ -99,8 +99,8 @@ class Parameters:
         shape = (size,) if span.shape is None else span.shape
         if math.prod(feed.shape) != 1 and squeezed(feed.shape) != squeezed(shape):
             raise ValueError(
-                f"{argument} gives shape {feed.shape} for {name or 'init'}, which needs a scalar or "
-                f"shape {shape}. In a batch, wrap values that differ by dataset in each(...)."
+                f"{argument} gives shape {feed.shape} for {name or 'init'}, which needs a scalar "
+                f"or shape {shape}. In a batch, wrap values that differ by dataset in each(...)."
             )
         return span, feed
 
@@ -170,6 +170,6 @@ def _named_pairs(name: str, bounds: Any) -> Iterator[tuple[str, Sequence[Any]]]:
     elif bounds is not None:
         hint = " Wrap each side in each(...), not the pair." if isinstance(bounds, Each) else ""
         raise ValueError(
-            f"bounds{f' for {name!r}' if name else ''} must be a pair (lower, upper), with None for "
-            f'an open side, or a dict of pairs by name, such as {{"k": (0, None)}}.{hint}'
+            f"bounds{f' for {name!r}' if name else ''} must be a pair (lower, upper), with None "
+            f'for an open side, or a dict of pairs by name, such as {{"k": (0, None)}}.{hint}'
         )

@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
     problem: Problem
     datasets: np.ndarray | None  # None for all of them
-    count: int
+    size: int
 
 
 class Plan:

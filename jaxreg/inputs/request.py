@@ -97,8 +97,9 @@ class Request:
 
     def _by_columns(self, table: Any) -> Any:
         columns = self._columns
-        is_reordered = columns is not None and columns.is_unique and len(columns) == table.shape[1]
-        return table[columns] if is_reordered and set(table.columns) == set(columns) else table
+        if columns is None or not columns.is_unique or len(columns) != table.shape[1]:
+            return table
+        return table[columns] if set(table.columns) == set(columns) else table
 
     def _read_each(self, value: Any, name: str, read: Any = as_real_array) -> Any:
         if _is_dict(value):  # walked by hand, since JAX would sort the keys

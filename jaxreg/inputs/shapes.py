@@ -97,11 +97,8 @@ def row_axes(
         matches = [axis for axis, size in enumerate(shape) if size == y_shape[y_axis]]
         if preferred in matches:
             return preferred
-        return (
-            matches[0]
-            if matches and len(shape) != len(y_shape) or matches and len(y_shape) == 1
-            else None
-        )
+        may_run_along = len(shape) != len(y_shape) or len(y_shape) == 1
+        return matches[0] if matches and may_run_along else None
 
     from_left = tuple(axis_of(shape, y_axis) for shape in shapes)
     from_right = tuple(axis_of(shape, len(shape) - len(y_shape) + y_axis) for shape in shapes)

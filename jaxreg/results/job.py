@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -119,7 +120,7 @@ class Job:
                         filled(params[at], most, 0),
                         filled(lengths, most, 0),
                     )
-                yield at, jax.tree.map(lambda a, count=len(at): np.asarray(a)[:count], found)
+                yield at, jax.tree.map(itemgetter(slice(len(at))), jax.device_get(found))
 
 
 @jax.jit

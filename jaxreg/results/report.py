@@ -111,8 +111,8 @@ def _batch(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
                 if finite.size
                 else ""
             )
-            counts = is_at_bound[..., i].sum(), (usable & ~is_identified[..., i]).sum()
-            table[-1] += [typical, *(f"{count:,}" for count in counts)]
+            odd = is_at_bound[..., i].sum(), (usable & ~is_identified[..., i]).sum()
+            table[-1] += [typical, *(f"{count:,}" for count in odd)]
     counts = np.bincount(np.ravel(fit.status), minlength=len(Status))
     tried = counts.sum() - counts[Status.NO_DATA]
     notes = [f"{counts[Status.CONVERGED]:,} of {tried:,} converged"]

@@ -49,7 +49,7 @@ def pull(function: Callable[[Any], Any], at: Any) -> tuple[Any, Callable[[Any], 
 
 
 def is_singular(program: Program) -> bool:
-    """Whether ordinary data, such as a zero dose, can make the program's derivatives need mending."""
+    """Whether ordinary data, such as a zero dose, can leave a derivative in need of mending."""
     return any(
         eqn.primitive.name in _SINGULAR
         or (eqn.primitive.name == "div" and eqn.invars[1].aval.ndim > 0)

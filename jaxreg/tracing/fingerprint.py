@@ -81,4 +81,4 @@ class Keyed(Generic[T]):
 def by_attributes(value: T) -> Keyed[T]:
     """Key an object by its class and its attributes as they are now."""
     fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
-    return Keyed(value, (type(value), freeze(fields)))
+    return Keyed(value, freeze((type(value), fields)))

@@ -7,11 +7,9 @@ are its pytree leaves, passed to compiled code as arguments.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
 from jaxreg.tracing.fingerprint import Keyed, fingerprint, freeze, has_custom_derivatives
