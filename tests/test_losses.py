@@ -107,7 +107,8 @@ def test_student_likelihood_agrees_with_scipy():
     loss = Likelihood(lambda mean, y, own: t.logpdf(y, own["df"], mean, own["sd"]), own)
     fit = jaxreg.fit(lambda p, x: p["mean"], None, y, {"mean": 0.0}, loss=loss)
     found = fit.loss_params["df"], fit.params["mean"], fit.loss_params["sd"]
-    close(found, stats.t.fit(y), 1e-4)
+    close(found, stats.t.fit(y), 1e-3)
+    assert fit.loglik >= stats.t.logpdf(y, *stats.t.fit(y)).sum()
     close(fit.loglik, stats.t.logpdf(y, *found).sum())
 
 

@@ -55,7 +55,8 @@ class PerDataset:
 
 class Programs(NamedTuple):
     model: Program  # (*parameter leaves, *x leaves) -> prediction
-    loss: Program  # (prediction, y, *loss parameter leaves) -> value, weight
+    loss: Program  # (prediction, y, *loss parameter leaves) -> value
+    weight: Program  # the same -> curvature
 
 
 class Structure(NamedTuple):

@@ -41,8 +41,8 @@ _MESSAGES = {
     ),
     Status.BAD_DATA: (
         "The dataset holds values that cannot be meant: infinite x or y, sigma <= 0, a negative "
-        "weight, y outside the loss's range or too small to square, or an init, bounds or fixed "
-        "value that is NaN or out of order. Correct them, or mark observations missing with NaN."
+        "weight, y outside the loss's range or too small or large to square, or an init, bounds or "
+        "fixed value that is NaN or out of order. Correct them, or mark them missing with NaN."
     ),
     Status.NO_DATA: "Every observation is missing or has zero weight, so there is nothing to fit.",
 }

@@ -19,7 +19,7 @@ from jaxreg.engine.objective import Objective
 from jaxreg.engine.orthogonal import Orthogonal
 
 # Multiples of a direction at which the loss is probed; then come one standard error each way.
-_LADDER = np.array([-1, -0.9, -0.5, -0.1, -0.01, 0.01, 0.1, 1, 30])
+_LADDER = np.array([-1, -0.9, -0.5, -0.1, -0.01, 0.01, 0.1, 1, 10, 30])
 _WEAK = 1e-6  # a scaled curvature below this is a flat direction
 
 
@@ -49,9 +49,8 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     size = len(here.params)
     _, inspection = objective.inspect(here, jnp.array(True))
     directions, newton_decrement = _directions(objective, here)
-    visible = 1e4 * objective.resolution(here) * jnp.sqrt(objective.eps) + 1e4 * objective.rounding(
-        here
-    )
+    blur = objective.resolution(here) * jnp.sqrt(objective.eps) + objective.rounding(here)
+    visible = 1e4 * blur
     level = NEAR**2 * objective.dispersion(here) + objective.resolution(here) + visible
     unit_rise = jnp.maximum(objective.dispersion(here), 1e3 * level)
     points, rises = _probe(objective, here, directions, unit_rise)
@@ -64,10 +63,7 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     is_excused = is_near(objective, here, newton_decrement, allowed_distance(objective, reason))
     is_excused |= is_stalled & _is_at_noise_floor(objective, here, inspection.decrement)
 
-    ahead = np.append(_LADDER > 0, [False, True])
-    behind = np.append(_LADDER < 0, [False, False])
-    is_endless = (rises[:, ahead] <= level).all(1) & ~(rises[:, behind] <= 10 * level).all(1)
-    is_endless &= _is_open(objective, directions).all(1)
+    is_endless = _levels_off(rises, level) & _is_open(objective, directions).all(1)
     has_moved = jnp.vstack([here.params != objective.start, jnp.ones((1, objective.lanes), bool)])
     runs_off = (is_endless[: size + 1] & has_moved).any(0)
     has_lost_rank = inspection.rank < progress.peak_rank - total(1.0 * ~here.is_free)
@@ -89,7 +85,11 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     lowest = flat_rises.argmin(0)[None, None]
     escape = jnp.take_along_axis(points.reshape(-1, *here.params.shape), lowest, 0)[0]
     status = jnp.where(runs_off, Status.UNBOUNDED, status)
-    return Findings(status.astype(jnp.int32), is_inert, can_escape & is_stalled, escape)
+    # Probes get a fit off a saddle, but do not stand in for a first-order optimizer that fails.
+    may_escape = is_stationary | (objective.problem.structure.optimizer.value.curvature != "none")
+    return Findings(
+        status.astype(jnp.int32), is_inert, can_escape & is_stalled & may_escape, escape
+    )
 
 
 def _directions(objective: Objective, here: Quadratic) -> tuple[Array, Array]:
@@ -134,6 +134,16 @@ def _probe(
         return points, lax.map(objective.loss, points) - here.loss
 
     return lax.map(along, directions)
+
+
+def _levels_off(rises: Array, level: Array) -> Array:
+    """The directions in which the loss has been falling, and falls on ever more slowly."""
+    ladder = rises[:, : len(_LADDER)]
+    has_fallen = ~(ladder[:, _LADDER < 0] <= 10 * level).all(1)
+    never_rises = (ladder[:, _LADDER > 0] <= level).all(1) & (rises[:, -1] <= level)
+    near, middle, far = jnp.unstack(ladder[:, -3:], axis=1)
+    # A fit that has merely not arrived falls in proportion to the way, or turns up again.
+    return has_fallen & never_rises & (far >= 6 * (near - level)) & (far <= middle + 2 * level)
 
 
 def _is_open(objective: Objective, directions: Array) -> Array:

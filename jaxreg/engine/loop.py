@@ -98,7 +98,9 @@ def _step(objective: Objective, outcome: Outcome, count: Array) -> Outcome:
     last, now = objective.for_step(count - 1), objective.for_step(count)
     proposal, state = optimizer.propose(last, here, progress.optimizer_state)
     trial = now.at(jnp.where(is_first, here.params, objective.clip(proposal)), here)
-    is_finite = jnp.isfinite(trial.loss + 0 * total(trial.gradient + trial.scale + trial.params))
+    # A tolerance that overflows would pass anything, so its parts must be finite too.
+    sizes = total(trial.gradient + (trial.scale * trial.params) ** 2)
+    is_finite = jnp.isfinite(4 * (trial.loss + trial.misfit) + 0 * sizes)
     gain = jnp.where(is_finite, _gain(objective, here, trial), -jnp.inf)
     accepts, state = optimizer.judge(now, here, trial, gain, state)
     moves = is_first | (is_stepping & accepts & is_finite)

@@ -17,6 +17,7 @@ from jaxreg.engine.model import Model, Params, axes_like, over_directions
 from jaxreg.engine.observations import Observations
 from jaxreg.tracing.derivatives import pull, push
 from jaxreg.tracing.lanes import over_lanes, run_lanes
+from jaxreg.tracing.program import Program
 
 
 class Terms(NamedTuple):
@@ -54,7 +55,9 @@ class Objective(ABC):
 
         is_bad, is_lane_bad = seen.faults()
         ones = jnp.ones_like(seen.y)
-        squares = seen.weighted(self._value_and_weight(seen.y, self.start)[1] * seen.y**2, 2)
+        squares = seen.weighted(
+            self._run(problem.programs.weight, seen.y, self.start) * seen.y**2, 2
+        )
         self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = column_sums([
             jnp.where(seen.is_used, ones, 0),
             seen.weighted(ones, 2),
@@ -63,7 +66,7 @@ class Objective(ABC):
             jnp.where(is_bad, ones, 0),
         ])  # fmt: skip
         underflows = (y_size > 0) & (y_size < math.sqrt(jnp.finfo(self.dtype).tiny / self.eps))
-        self.is_bad = is_lane_bad | (bad_values > 0) | underflows
+        self.is_bad = is_lane_bad | (bad_values > 0) | underflows | jnp.isinf(self.y_squared)
 
     @abstractmethod
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
@@ -153,18 +156,17 @@ class Objective(ABC):
         blur = self.eps * abs(here.loss) + jnp.sqrt(rounding) * jnp.sqrt(here.misfit) + rounding
         return 16 * blur
 
-    def _value_and_weight(self, prediction: Array, params: Params) -> tuple[Array, Array]:
+    def _run(self, program: Program, prediction: Array, params: Params) -> Array:
         shape = self.problem.data.y.shape
         shaped = (array.reshape(shape) for array in (prediction, self.observations.y))
-        outputs = run_lanes(self.problem.programs.loss, *shaped, *self.model.leaves(params)[1])
-        value, weight = (jnp.broadcast_to(a, shape).reshape(prediction.shape) for a in outputs)
-        return value, weight
+        (output,) = run_lanes(program, *shaped, *self.model.leaves(params)[1])
+        return jnp.broadcast_to(output, shape).reshape(prediction.shape)
 
     def values(self, prediction: Array, params: Params) -> Array:
         """Each observation's weighted loss."""
         seen = self.observations
-        value, _ = self._value_and_weight(jnp.where(seen.is_used, prediction, seen.y), params)
-        return seen.weighted(value, 2)
+        prediction = jnp.where(seen.is_used, prediction, seen.y)
+        return seen.weighted(self._run(self.problem.programs.loss, prediction, params), 2)
 
     def terms(self, prediction: Array, params: Params) -> Terms:
         seen = self.observations
@@ -172,13 +174,9 @@ class Objective(ABC):
             residual = seen.residuals(prediction)
             return Terms(0.5 * residual**2, seen.weighted(jnp.ones_like(residual)), residual)
         prediction = jnp.where(seen.is_used, prediction, seen.y)
-        value, weight = self._value_and_weight(prediction, params)
-        _, slope = push(
-            lambda mean: self._value_and_weight(mean, params)[0],
-            prediction,
-            jnp.ones_like(prediction),
-        )
-        root = jnp.sqrt(weight)
+        programs, ones = self.problem.programs, jnp.ones_like(prediction)
+        value, slope = push(lambda mean: self._run(programs.loss, mean, params), prediction, ones)
+        root = jnp.sqrt(self._run(programs.weight, prediction, params))
         residual = slope * inverse_or_zero(root)
         return Terms(seen.weighted(value, 2), seen.weighted(root), seen.weighted(residual))
 

@@ -1,6 +1,7 @@
 """The two ways to solve a problem: one attempt, and the thorough way that settles all doubt."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -120,7 +121,26 @@ def _for_verdict(objective: Objective, outcome: Outcome) -> tuple[Objective, Out
         return objective, outcome
     if objective.problem.structure.wants_errors:
         objective = Orthogonal(objective.problem)
-    return objective, outcome._replace(here=objective.at(outcome.progress.params))
+    params = outcome.progress.params
+    if objective.has_loss_params:
+        params = _with_starting_signs(objective, params)
+    return objective, outcome._replace(here=objective.at(params))
+
+
+def _with_starting_signs(objective: Objective, params: Array) -> Array:
+    """Turn back each of the loss's parameters whose sign it ignores, such as a normal's scale."""
+    prediction = objective.model(params)
+
+    def turn(i: Array, params: Array) -> Array:
+        turned = params.at[i].set(jnp.copysign(params[i], objective.start[i]))
+        is_same = objective.values(prediction, turned) == objective.values(prediction, params)
+        keeps_mean = (objective.model(turned) == prediction) | ~objective.observations.is_used
+        is_allowed = every(objective.clip(turned) == turned)
+        return jnp.where((is_same & keeps_mean).all(0) & is_allowed, turned, params)
+
+    structure = objective.problem.structure
+    first = max(len(params) - sum(map(math.prod, structure.loss_shapes)), 0)
+    return lax.fori_loop(first, len(params), turn, params)
 
 
 def _first_order_status(objective: Objective, outcome: Outcome) -> Array:

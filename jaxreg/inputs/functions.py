@@ -85,11 +85,9 @@ class Functions:
     def with_loss(self, model: Program) -> Programs:
         shape = model.jaxpr.outvars[0].aval.shape
         if self._has_constant_loss:
-            return Programs(
-                model,
-                _trace_constant_loss(self._loss, shape, self._dtype, jax.config.jax_enable_x64),
-            )
-        return Programs(model, _trace_loss(self._loss, self._loss_layout, shape, self._dtype))
+            is_x64 = jax.config.jax_enable_x64
+            return Programs(model, *_trace_constant_loss(self._loss, shape, self._dtype, is_x64))
+        return Programs(model, *_trace_loss(self._loss, self._loss_layout, shape, self._dtype))
 
     @property
     def _has_constant_loss(self) -> bool:
@@ -117,10 +115,8 @@ class Functions:
             other = self.with_loss(self.trace_model(x, lambda _: wanted))
         except Exception:  # whatever a model raises at another length, it is tied to this one
             return None
-        is_proved = is_pointwise(programs.model, other.model, lengths) and (
-            self._has_constant_loss or is_pointwise(programs.loss, other.loss, lengths)
-        )
-        return other if is_proved else None
+        pairs = list(zip(programs, other, strict=True))[: 1 if self._has_constant_loss else None]
+        return other if all(is_pointwise(*pair, lengths) for pair in pairs) else None
 
 
 def call_model(model: Callable[[Any, Any], Any], params: Any, x: Any) -> jax.Array:
@@ -138,24 +134,27 @@ def call_model(model: Callable[[Any, Any], Any], params: Any, x: Any) -> jax.Arr
         return jnp.asarray(prediction)
 
 
-def _trace_loss(loss: Loss, layout: Layout | None, shape: Shape, dtype: np.dtype) -> Program:
-    def terms(prediction: jax.Array, y: jax.Array, *leaves: jax.Array) -> tuple[jax.Array, ...]:
-        params = layout.skeleton.filled(leaves) if layout else {}
-        with explained("loss"):
-            value = jnp.asarray(loss.value(prediction, y, params))
-            if value.shape != shape:
-                raise ValueError(
-                    f"loss must return one value for each observation, shape {shape}, but gives "
-                    f"shape {value.shape}. Leave out the sum or the mean."
-                )
-            return value.astype(dtype), loss.weight(prediction, y, params).astype(dtype)
+def _trace_loss(loss: Loss, layout: Layout | None, shape: Shape, dtype: np.dtype) -> list[Program]:
+    """The programs of the loss's value and of its weight."""
 
-    shapes = (shape, shape, *(layout.shapes if layout else ()))
-    return trace(terms, *(Spec(own, dtype) for own in shapes))
+    def of_leaves(method: Any, prediction: Any, y: Any, *leaves: Any) -> jax.Array:
+        with explained("loss"):
+            value = jnp.asarray(
+                method(prediction, y, layout.skeleton.filled(leaves) if layout else {})
+            )
+        if value.shape != shape:
+            raise ValueError(
+                f"loss must return one value for each observation, shape {shape}, but gives "
+                f"shape {value.shape}. Leave out the sum or the mean."
+            )
+        return value.astype(dtype)
+
+    specs = [Spec(own, dtype) for own in (shape, shape, *(layout.shapes if layout else ()))]
+    return [trace(functools.partial(of_leaves, own), *specs) for own in (loss.value, loss.weight)]
 
 
 @functools.lru_cache(maxsize=256)
-def _trace_constant_loss(loss: Loss, shape: Shape, dtype: np.dtype, is_x64: bool) -> Program:
+def _trace_constant_loss(loss: Loss, shape: Shape, dtype: np.dtype, is_x64: bool) -> list[Program]:
     return _trace_loss(loss, None, shape, dtype)
 
 

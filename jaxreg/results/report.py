@@ -58,7 +58,7 @@ def _single(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
             f"{stderr:.4g}",
             f"{figures.lower[i]:.{digits}g}",
             f"{figures.upper[i]:.{digits}g}",
-            f"{figures.pvalue[i]:.3g}",
+            "<1e-300" if figures.pvalue[i] < 1e-300 else f"{figures.pvalue[i]:.3g}",
         ]
         table.append([name, f"{estimate:.{digits}g}", *([""] * 4 if remark else cells), remark])
     dropped = f" ({fit.n_dropped:,} missing)" if fit.n_dropped else ""
