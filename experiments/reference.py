@@ -47,3 +47,9 @@ def digits(estimate: Any, certified: Any) -> float:
     """Correct digits of the worst entry, capped at the 11 that NIST certifies."""
     error = np.max(np.abs(np.asarray(estimate) / certified - 1))
     return float(-np.log10(max(error, 1e-11))) if np.isfinite(error) else 0.0
+
+
+def batch(file: str) -> tuple[np.ndarray, np.ndarray]:
+    """`x` and `y` of a real batch."""
+    with np.load(Path(os.environ["JAXREG_DATA"], file)) as arrays:
+        return arrays["x"], arrays["y"]

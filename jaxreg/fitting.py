@@ -16,6 +16,7 @@ from jaxreg.inputs.options import Options
 from jaxreg.inputs.plan import Plan
 from jaxreg.inputs.request import Request
 from jaxreg.results.fit import Fit
+from jaxreg.results.flat import Flat
 from jaxreg.results.job import Job
 from jaxreg.runtime.host import solve_on_host
 from jaxreg.runtime.precision import is_traced, precision
@@ -87,8 +88,10 @@ def _solve(request: Request, progress: bool | None) -> Fit:
     xp, fixed = jnp if request.is_traced else np, plan.parameters.fixed
     held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
     arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found
-    arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
-    return Fit(*arrays, Job(request, plan))
+    solution, held, rows, found = jax.tree.map(
+        lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays
+    )
+    return Fit(Flat(solution, held, rows, found, Job(request, plan)))
 
 
 def _solve_parts(plan: Plan, count: int, is_batch: bool, progress: bool | None) -> Solution:

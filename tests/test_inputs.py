@@ -155,8 +155,9 @@ def test_bare_sequences(init, bounds):
     close(fit.params, [2.25, 1.5])
 
 
-def test_bounds_as_a_pair_of_trees():
-    close(jaxreg.fit(line, X, Y, LINE, bounds=(None, {"b": 1.5, "a": 9})).params, [2.25, 1.5])
+@pytest.mark.parametrize("upper", [{"b": 1.5, "a": 9}, [9, 1.5], [None, 1.5]], ids=str)
+def test_bounds_as_a_pair(upper):
+    close(jaxreg.fit(line, X, Y, LINE, bounds=(None, upper)).params, [2.25, 1.5])
 
 
 def test_an_equinox_module_keeps_its_static_leaves():

@@ -2,7 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.scipy.stats import norm, t
+from jax.scipy.special import gammaln
+from jax.scipy.stats import norm
 from scipy import optimize, stats
 
 import jaxreg
@@ -103,8 +104,13 @@ def test_gaussian_likelihood_estimates_its_own_scale(solve):
 
 def test_student_likelihood_agrees_with_scipy():
     y = stats.t.rvs(3, 5, 2, size=400, random_state=0)
-    own = {"df": 5.0, "sd": 1.0}
-    loss = Likelihood(lambda mean, y, own: t.logpdf(y, own["df"], mean, own["sd"]), own)
+
+    def student(mean, y, own):
+        df, spread = own["df"], own["df"] * own["sd"] ** 2
+        constant = gammaln((df + 1) / 2) - gammaln(df / 2) - jnp.log(jnp.pi * spread) / 2
+        return constant - (df + 1) / 2 * jnp.log1p((y - mean) ** 2 / spread)
+
+    loss = Likelihood(student, {"df": 5.0, "sd": 1.0})
     fit = jaxreg.fit(lambda p, x: p["mean"], None, y, {"mean": 0.0}, loss=loss)
     found = fit.loss_params["df"], fit.params["mean"], fit.loss_params["sd"]
     close(found, stats.t.fit(y), 1e-3)

@@ -75,9 +75,14 @@ def special(name: str, *args: Any) -> Any:
     if namespace(*args) is np:
         return function(*(np.asarray(arg, np.float64) for arg in args))
     arrays = jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args))
-    result = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
+    dtype = arrays[0].dtype
 
-    def call(*values: Any) -> np.ndarray:
-        return np.asarray(special(name, *map(np.asarray, values)), result.dtype)
+    # As bytes, since the callback's thread does not inherit the caller's precision.
+    def call(*encoded: Any) -> np.ndarray:
+        values = (np.ascontiguousarray(own).view(dtype) for own in encoded)
+        return np.ascontiguousarray(special(name, *values), dtype).view(np.uint8)
 
-    return jax.pure_callback(call, result, *arrays, vmap_method="broadcast_all")
+    encoded = [jax.lax.bitcast_convert_type(array, np.uint8) for array in arrays]
+    result = jax.ShapeDtypeStruct(encoded[0].shape, np.uint8)
+    found = jax.pure_callback(call, result, *encoded, vmap_method="broadcast_all")
+    return jax.lax.bitcast_convert_type(found, dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreg.core.numerics import apply, inverse_or_zero, product, total
 from jaxreg.core.problem import Problem
@@ -55,16 +55,17 @@ class Objective(ABC):
 
         is_bad, is_lane_bad = seen.faults()
         ones = jnp.ones_like(seen.y)
-        squares = seen.weighted(
-            self._run(problem.programs.weight, seen.y, self.start) * seen.y**2, 2
-        )
-        self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = column_sums([
+        curvature = self._run(problem.programs.weight, seen.y, self.start)
+        squares = seen.weighted(curvature * seen.y**2, 2)
+        summed = [
             jnp.where(seen.is_used, ones, 0),
             seen.weighted(ones, 2),
             jnp.where(squares == squares, squares, 0),
             seen.weighted(abs(seen.y)),
             jnp.where(is_bad, ones, 0),
-        ])  # fmt: skip
+        ]
+        sums = column_sums(lax.stop_gradient(summed))
+        self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = sums
         underflows = (y_size > 0) & (y_size < math.sqrt(jnp.finfo(self.dtype).tiny / self.eps))
         self.is_bad = is_lane_bad | (bad_values > 0) | underflows | jnp.isinf(self.y_squared)
 

@@ -14,6 +14,7 @@ from jaxreg.engine.errors import information
 from jaxreg.engine.loop import begin
 from jaxreg.engine.orthogonal import Orthogonal
 from jaxreg.engine.solve import Verdict, attempt, conclude, objective_for, settle
+from jaxreg.tracing.derivatives import push_transposable
 
 
 @jax.jit
@@ -64,8 +65,7 @@ def _optimum_jvp(primals: tuple[Problem, Verdict], tangents: Any) -> tuple[Array
             held = jnp.where(params >= problem.data.upper, data.upper, held)
         return Orthogonal(moved).gradient(held), held
 
-    # Not mended: that is not linear in the tangents, and reverse mode must transpose this.
-    _, (force, carried) = jax.jvp(pressure, ({i: leaves[i] for i in moving},), (moving,))
+    force, carried = push_transposable(pressure, {i: leaves[i] for i in moving}, moving)
     here = objective.at(params)
     basis, is_kept = objective.basis(here, ~objective.is_on_bound(params) & ~verdict.is_inert)
     hessian = jnp.moveaxis(information(objective, here, basis, is_kept), -1, 0)

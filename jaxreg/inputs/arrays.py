@@ -36,6 +36,8 @@ def is_number_list(value: Any) -> bool:
         return False
     if isinstance(value, list) and all(type(item) in (list, tuple) for item in value):
         return all(map(is_number_list, value))
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return True  # so that it is refused by name
     return all(map(_is_scalar, value)) and any(item is not None for item in value)
 
 

@@ -76,11 +76,18 @@ class Parameters:
             and self._find(name, argument).shape is None
         ):
             value = dict(value.items())  # a Series of values by name
-        if is_number(value) or (is_sequence and self._find(name, argument).shape is not None):
-            if is_sequence and argument == "bounds" and any(item is None for item in value):
-                for i, item in enumerate(value):
-                    yield from self._entries(f"{name or 'p'}[{i}]", item, argument)
+        if is_sequence and (span := self._find(name, argument)).shape is None:
+            # One number for each entry, in the order of the names, unless init has a list here.
+            is_flat = all(item is None or np.isscalar(item) for item in value)
+            is_list = any(own.startswith(f"{name or 'p'}[") for own in self.layout.leaf_names)
+            is_sequence = is_flat and (len(value) == span.stop - span.start or not is_list)
+        if is_sequence and argument == "bounds" and any(item is None for item in value):
+            names = (self.layout.names + self.loss_layout.names)[span.start : span.stop]
+            if len(names) == len(value):
+                for entry, item in zip(names, value, strict=True):
+                    yield from self._entries(entry, item, argument)
                 return
+        if is_number(value) or is_sequence:
             yield self._entry(name, value, argument)
             return
         children = jax.tree.leaves_with_path(value, is_leaf=lambda node: node is not value)

@@ -73,6 +73,8 @@ class Plan:
                 return self._functions_for(predictors, ranks)
             except (TypeError, ValueError, IndexError, AttributeError) as error:
                 errors.append(error)
+        if request.is_batch and "each(" not in str(errors[0]):
+            errors[0].add_note("In a batch, wrap x or init that differs by dataset in each(...).")
         raise errors[0]
 
     def _functions_for(self, predictors: Predictors, ranks: Sequence[int]) -> Programs:
@@ -101,6 +103,12 @@ class Plan:
         self.shape: Shape = model.jaxpr.outvars[0].aval.shape[: -1 if self.is_complex else None]
         if groups is None:
             self.batch_shape = y_shape[: len(y_shape) - len(self.shape)]
+        if request.is_batch and len(y_shape) > 1 and not self.batch_shape:
+            raise ValueError(
+                f"model predicts all of y, shape {y_shape}, so this is no batch. Wrap an x that "
+                "differs by dataset in each(...), or use fit for one dataset."
+            )
+        self.predictors = predictors.only(model.reads[len(layouts[0].shapes) :])
         return self._functions.with_loss(model)
 
     def _column_axes(self) -> Axes:

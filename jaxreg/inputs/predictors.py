@@ -1,6 +1,7 @@
 """`x`, any tree of arrays and tables, as the model is to see it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -30,18 +31,29 @@ class Predictors(NamedTuple):
             )
         return as_floats(array, dtype)
 
+    def only(self, is_read: Sequence[bool]) -> "Predictors":
+        """With zeros for the columns that the model ignores, whose gaps must drop no row."""
+
+        def blank(leaf: Any) -> Any:
+            if isinstance(leaf, Each):
+                return replace(leaf, value=blank(leaf.value))
+            return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+        pairs = zip(self.leaves, is_read, strict=True)
+        leaves = [leaf if reads or not any(is_read) else blank(leaf) for leaf, reads in pairs]
+        return self._replace(leaves=leaves)
+
 
 def readings(x: Any, read: Callable[[Any, str], Any]) -> Iterator[Predictors]:
     """The readings of `x`, likeliest first: floats before integers, columns before a matrix."""
-    styles = [Style()]
-    if is_table(x):
-        styles.append(Style(matrix_columns=tuple(column_names(x))))
-    for style in styles:
-        found = read_predictors(x, style, read)
-        yield found
-        arrays = (leaf.value if isinstance(leaf, Each) else leaf for leaf in found.leaves)
+    found = [read_predictors(x, Style(), read)]
+    if is_table(x) and len(found[0].leaves) == len(names := tuple(column_names(x))):
+        found.append(read_predictors(x, Style(matrix_columns=names), read))
+    for own in found:
+        yield own
+        arrays = (leaf.value if isinstance(leaf, Each) else leaf for leaf in own.leaves)
         if any(array.dtype.kind in "biu" for array in arrays):
-            yield found._replace(style=style._replace(keeps_integers=True))
+            yield own._replace(style=own.style._replace(keeps_integers=True))
 
 
 def read_predictors(x: Any, style: Style, read: Callable[[Any, str], Any]) -> Predictors:

@@ -1,5 +1,6 @@
 """What the user asked for, with every array read, matched by label, and safe to keep."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,10 +28,7 @@ class Request:
         is_traced: bool,
         by: Any = None,
     ) -> None:
-        if not callable(model):
-            raise TypeError(
-                f"model must be a function model(params, x), not {type(model).__name__}."
-            )
+        _check_model(model)
         if init is None:
             raise TypeError('init is needed: give starting values, such as {"a": 1.0, "k": 1.0}.')
         if by is not None and is_traced:
@@ -121,6 +119,19 @@ class Request:
 
 def read_parameter(value: Any, name: str) -> Any:
     return value if isinstance(value, Each) else as_real_array(value, name)
+
+
+def _check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a function model(params, x), not {type(model).__name__}.")
+    if inspect.isfunction(model):
+        try:
+            inspect.signature(model, follow_wrapped=False).bind("params", "x")
+        except TypeError:
+            raise TypeError(
+                "model must take two arguments, as model(params, x), with all its parameters in "
+                f"the first, but it takes {inspect.signature(model)}."
+            ) from None
 
 
 def _is_dict(node: Any) -> bool:

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.problem import Errors, Problem
@@ -31,6 +32,7 @@ class Job:
         self.is_fixed, self.style = plan.parameters.is_fixed, plan.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
+        self.is_scale_known = self.has_sigma or self.settings.loss.has_unit_scale
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -125,9 +127,7 @@ class Job:
 
 @jax.jit
 def _errors_at(problem: Problem, params: jax.Array) -> Errors:
-    problem = problem.map_data(lambda a: jax.numpy.moveaxis(a, 0, -1))
-    zeros = jax.numpy.zeros(len(params), int)
-    solution = conclude(
-        problem, Verdict(params.T, zeros, zeros, jax.numpy.zeros(params.T.shape, bool))
-    )
-    return jax.tree.map(lambda a: jax.numpy.moveaxis(a, -1, 0), solution.errors)
+    problem = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1))
+    zeros = jnp.zeros(len(params), int)
+    solution = conclude(problem, Verdict(params.T, zeros, zeros, jnp.zeros(params.T.shape, bool)))
+    return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), solution.errors)

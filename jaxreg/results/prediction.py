@@ -1,43 +1,30 @@
 """Predictions, bands and derived quantities."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.numerics import namespace
-from jaxreg.core.problem import Errors
 from jaxreg.inputs.arrays import Each, aligned, as_array, as_real_array
 from jaxreg.inputs.batch import feed_of
 from jaxreg.inputs.functions import call_model, explained
 from jaxreg.inputs.predictors import read_predictors
 from jaxreg.inputs.shapes import noise_feed
-from jaxreg.results.job import Job
+from jaxreg.results.flat import Flat
 from jaxreg.results.propagate import over_datasets, with_errors
 from jaxreg.runtime.precision import is_traced, precision
 
 
-class Estimate(NamedTuple):
-    job: Job
-    params: Any  # the estimated ones, NaN for a failed fit
-    held: Any
-    errors: Errors | None  # None where only values are wanted
-    labels: Any
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return self.params.shape[:-1]
-
-
-def predict(estimate: Estimate, x: Any) -> Any:
-    """The mean at `x`, with its standard error if the estimate has errors."""
-    job, batch_shape = estimate.job, estimate.batch_shape
+def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
+    """The mean at `x`, or that and its standard error."""
+    job, batch_shape = flat.job, flat.shape
 
     def read(value: Any, name: str) -> Any:
         if isinstance(value, Each):
-            return Each(as_array(aligned(value.value, estimate.labels, name), name))
+            return Each(as_array(aligned(value.value, flat.labels, name), name))
         return as_array(value, name)
 
     with precision(job.settings.dtype):
@@ -58,55 +45,49 @@ def predict(estimate: Estimate, x: Any) -> Any:
             prediction = jnp.full(len(x[0]), prediction)
         return prediction
 
-    return derive(estimate, mean, *own.values())
+    return derive(flat, mean, *own.values(), wants_errors=wants_errors)
 
 
-def derive(estimate: Estimate, function: Callable[..., Any], *arrays: Any) -> Any:
-    """`function(params, *arrays)` of each dataset, with its errors if the estimate has any."""
-    job = estimate.job
-    errors = () if estimate.errors is None else (estimate.errors.basis, estimate.errors.roles)
+def derive(flat: Flat, function: Callable[..., Any], *arrays: Any, wants_errors: bool) -> Any:
+    """`function(params, *arrays)` of each dataset, or that and its standard errors."""
+    job = flat.job
+    errors = (flat.errors.basis, flat.errors.roles) if wants_errors else ()
 
     def one(params: jax.Array, held: jax.Array, *rest: jax.Array) -> Any:
         def of_estimated(estimated: jax.Array) -> Any:
-            flat = estimated if job.order is None else jnp.concatenate([estimated, held])[job.order]
-            return function(job.layout.tree(flat), *rest[len(errors) :])
+            whole = (
+                estimated if job.order is None else jnp.concatenate([estimated, held])[job.order]
+            )
+            return function(job.layout.tree(whole), *rest[len(errors) :])
 
         found = with_errors(of_estimated, params, *rest[:2]) if errors else of_estimated(params)
         has_failed = jnp.isnan(params).any()
         return jax.tree.map(lambda a: jnp.where(has_failed, jnp.nan, a), found)
 
-    inputs = [estimate.params, estimate.held, *errors, *arrays]
+    inputs = [flat.if_usable(flat.solution.params), flat.held, *errors, *arrays]
     with precision(job.settings.dtype), explained("The function"):
-        return over_datasets(one, inputs, estimate.batch_shape, is_traced=is_traced())
+        return over_datasets(one, inputs, flat.shape, is_traced=is_traced())
 
 
 def band(
-    estimate: Estimate,
-    x: Any,
-    kind: str,
-    level: float,
-    quantile: Any,
-    scale: Any,
-    sigma: Any,
-    weights: Any,
+    flat: Flat, x: Any, kind: str, level: float, scale: Any, sigma: Any, weights: Any
 ) -> tuple[Any, Any]:
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
-    loss = estimate.job.settings.loss
+    loss = flat.job.settings.loss
     has_noise = kind == "prediction" and loss.is_least_squares
     if not has_noise and (sigma is not None or weights is not None):
         raise ValueError(
             'sigma and weights describe the noise of kind="prediction" under squared error.'
         )
-    mean, stderr = predict(estimate, x)
+    quantile = flat.quantile(level)
+    mean, stderr = predict(flat, x, wants_errors=True)
     if kind == "prediction" and not has_noise:
         return loss.prediction_band(mean, stderr**2, level)
-    xp, batch_shape = namespace(mean), estimate.batch_shape
+    xp, batch_shape = namespace(mean), flat.shape
     shape = mean.shape[len(batch_shape) :]
     per_dataset = batch_shape + (1,) * len(shape)
-    noise = (
-        xp.reshape(scale, per_dataset) * _noise(estimate, shape, sigma, weights) if has_noise else 0
-    )
+    noise = xp.reshape(scale, per_dataset) * _noise(flat, shape, sigma, weights) if has_noise else 0
 
     def half_width(error: Any) -> Any:
         return xp.where(
@@ -119,9 +100,9 @@ def band(
     return (mean - half)[()], (mean + half)[()]
 
 
-def _noise(estimate: Estimate, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
+def _noise(flat: Flat, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
     """The new observations' standard deviations, in units of the fit's scale."""
-    request, batch_shape = estimate.job.request, estimate.batch_shape
+    request, batch_shape = flat.job.request, flat.shape
     if sigma is not None and request.sigma is None:
         raise ValueError(
             "This fit estimated its noise, so give the new observations weights, not sigma."

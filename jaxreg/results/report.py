@@ -5,10 +5,10 @@ import math
 import textwrap
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.core.status import Status
+from jaxreg.results.flat import Flat
 
 _MOST_ROWS = 40
 
@@ -19,15 +19,15 @@ class Report(NamedTuple):
     notes: list[str]
 
 
-def describe(fit: Any) -> Report:
-    fit = jax.tree.map(np.asarray, fit) if isinstance(fit._solution.params, jax.Array) else fit
-    job = fit._job
+def describe(fit: Any, flat: Flat) -> Report:
+    """`fit` is the `Fit` that presents `flat`."""
+    job = flat.job
     model = getattr(job.request.model, "__name__", type(job.request.model).__name__)
     optimizer = type(job.settings.optimizer).__name__
     optimizer = "optax" if optimizer.startswith("GradientTransformation") else optimizer
     method = f"{model}: loss {repr(job.settings.loss).removesuffix('()')}, optimizer {optimizer}"
     names = [*job.layout.names, *(f"loss: {name}" for name in job.loss_layout.names)]
-    table, notes = (_batch if fit.shape else _single)(fit, names[:_MOST_ROWS])
+    table, notes = (_batch if fit.shape else _single)(fit, flat, names[:_MOST_ROWS])
     if len(names) > _MOST_ROWS:
         notes.insert(0, f"{len(names) - _MOST_ROWS:,} more parameters are not shown.")
     if not fit.shape:
@@ -36,33 +36,35 @@ def describe(fit: Any) -> Report:
     return Report(f"{math.prod(fit.shape):,} fits{shape} of {method}", table, notes)
 
 
-def _single(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
+def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], list[str]]:
     ending = f"{fit.status.name} after {fit.n_iter:,} steps. {fit.message}"
-    if not fit._is_usable or fit._solution.errors is None:
-        values = fit._spread(fit._solution.params, fit._held)
-        header = ["parameter", "estimate" if fit._is_usable else "last value"]
-        notes = [f"{fit.n_obs:,} observations, deviance {2 * fit._solution.loss:.6g}", ending]
-        return [
-            header,
-            *([name, f"{v:.6g}"] for name, v in zip(names, values, strict=False)),
-        ], notes
-    figures = fit._table(0.95)
-    is_identified, is_at_bound = fit._flat_identified, fit._flat_at_bound
+    if not flat.is_usable or flat.solution.errors is None:
+        rows = [
+            [name, f"{value:.6g}"] for name, value in zip(names, flat.last_params, strict=False)
+        ]
+        header = ["parameter", "estimate" if flat.is_usable else "last value"]
+        notes = [f"{fit.n_obs:,} observations, deviance {2 * flat.solution.loss:.6g}", ending]
+        return [header, *rows], notes
+    (lower, upper), pvalues = flat.interval(0.95), flat.pvalues
+    is_identified, is_at_bound = flat.identified, flat.at_bound
     table = [["parameter", "estimate", "stderr", "95% lower", "95% upper", "p-value", ""]]
     for i, name in enumerate(names):
-        estimate, stderr = figures.estimate[i], figures.stderr[i]
-        remark = "fixed" if fit._job.is_fixed[i] else "at bound" if is_at_bound[i] else ""
+        estimate, stderr = flat.params[i], flat.stderr[i]
+        remark = "fixed" if flat.job.is_fixed[i] else "at bound" if is_at_bound[i] else ""
         remark = remark if is_identified[i] else "not identified"
         digits = _digits(estimate, stderr)
         cells = [
             f"{stderr:.4g}",
-            f"{figures.lower[i]:.{digits}g}",
-            f"{figures.upper[i]:.{digits}g}",
-            "<1e-300" if figures.pvalue[i] < 1e-300 else f"{figures.pvalue[i]:.3g}",
+            f"{lower[i]:.{digits}g}",
+            f"{upper[i]:.{digits}g}",
+            "<1e-300" if pvalues[i] < 1e-300 else f"{pvalues[i]:.3g}",
         ]
         table.append([name, f"{estimate:.{digits}g}", *([""] * 4 if remark else cells), remark])
     dropped = f" ({fit.n_dropped:,} missing)" if fit.n_dropped else ""
-    notes = [f"{fit.n_obs:,} observations{dropped}, {fit.dof:,} degrees of freedom", _goodness(fit)]
+    notes = [
+        f"{fit.n_obs:,} observations{dropped}, {fit.dof:,} degrees of freedom",
+        _goodness(fit, flat),
+    ]
     if np.isfinite(fit.loglik):
         notes.append(f"log-likelihood {fit.loglik:.6g}, AIC {fit.aic:.6g}, BIC {fit.bic:.6g}")
     notes.append(f"Converged in {fit.n_iter:,} steps." if fit.converged else ending)
@@ -76,11 +78,11 @@ def _single(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
     return table, notes
 
 
-def _goodness(fit: Any) -> str:
+def _goodness(fit: Any, flat: Flat) -> str:
     per_dof = f" ({fit.deviance / fit.dof:.4g} per degree of freedom)" if fit.dof > 0 else ""
-    if fit._job.has_sigma:
+    if flat.job.has_sigma:
         return f"chi-squared {fit.rss:.6g}{per_dof}, R² {fit.r2:.6g}"
-    loss = fit._job.settings.loss
+    loss = flat.job.settings.loss
     if loss.is_least_squares:
         return f"residual sum of squares {fit.rss:.6g}, scale {fit.scale:.6g}, R² {fit.r2:.6g}"
     if loss.information == "expected":
@@ -88,29 +90,20 @@ def _goodness(fit: Any) -> str:
     return f"summed loss {fit.deviance / 2:.6g}, {loss.information} errors"
 
 
-def _batch(fit: Any, names: list[str]) -> tuple[list[list[str]], list[str]]:
-    usable, has_errors = fit._is_usable, fit._solution.errors is not None
+def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], list[str]]:
+    usable, has_errors = flat.is_usable, flat.solution.errors is not None
     table = [["parameter", "median", "5%", "95%"]]
     if has_errors:
         table[0] += ["median stderr", "at bound", "not identified"]
-        stderr, is_at_bound, is_identified = (
-            fit._flat_stderr,
-            fit._flat_at_bound,
-            fit._flat_identified,
-        )
+        stderr, is_at_bound, is_identified = flat.stderr, flat.at_bound, flat.identified
     for i, name in enumerate(names if usable.any() else []):
-        quantiles = np.quantile(fit._flat_params[..., i][usable], [0.5, 0.05, 0.95])
+        quantiles = np.quantile(flat.params[..., i][usable], [0.5, 0.05, 0.95])
         digits = _digits(quantiles[0], quantiles[2] - quantiles[1])
         table.append([name, *(f"{value:.{digits}g}" for value in quantiles)])
         if has_errors:
             finite = stderr[..., i][np.isfinite(stderr[..., i])]
-            typical = (
-                "fixed"
-                if fit._job.is_fixed[i]
-                else f"{np.median(finite):.4g}"
-                if finite.size
-                else ""
-            )
+            typical = f"{np.median(finite):.4g}" if finite.size else ""
+            typical = "fixed" if flat.job.is_fixed[i] else typical
             odd = is_at_bound[..., i].sum(), (usable & ~is_identified[..., i]).sum()
             table[-1] += [typical, *(f"{count:,}" for count in odd)]
     counts = np.bincount(np.ravel(fit.status), minlength=len(Status))

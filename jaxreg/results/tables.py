@@ -1,60 +1,47 @@
 """Estimates as a long table."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxreg.core.status import Status
-from jaxreg.results.job import Job
+from jaxreg.results.flat import Flat
 
 
-class Table(NamedTuple):
-    job: Job
-    rows: Any
-    status: Any
-    estimate: np.ndarray
-    stderr: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
-    pvalue: np.ndarray
-
-
-_FIGURES = Table._fields[3:]
-
-
-def to_frame(table: Table) -> Any:
+def to_frame(flat: Flat, level: float) -> Any:
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError("to_frame needs pandas. Install it with: pip install pandas") from error
 
-    names, count = table.job.layout.names, np.size(table.status)
-    columns: dict[Any, Any] = {"name": pd.Index(names).take(np.tile(np.arange(len(names)), count))}
-    columns |= {name: getattr(table, name)[..., : len(names)].ravel() for name in _FIGURES}
-    statuses = pd.Index([status.name for status in Status])
-    columns["status"] = statuses.take(np.repeat(np.ravel(table.status), len(names)))
+    names, status = flat.job.layout.names, np.ravel(flat.solution.status)
+    lower, upper = flat.interval(level)
+    figures = {"estimate": flat.params, "stderr": flat.stderr, "lower": lower, "upper": upper}
+    figures["pvalue"] = flat.pvalues
+    places = np.tile(np.arange(len(names)), len(status))
+    columns: dict[Any, Any] = {"name": pd.Index(names).take(places)}
+    columns |= {name: np.asarray(own)[..., : len(names)].ravel() for name, own in figures.items()}
+    statuses = pd.Index([own.name for own in Status])
+    columns["status"] = statuses.take(np.repeat(status, len(names)))
     labels = {}
-    for name, values in _labels(table).items():
+    for name, values in _labels(flat).items():
         while name in columns or name in labels:  # a label must not displace a figure
             name = f"{name}_label"
         labels[name] = values.repeat(len(names))
     return pd.DataFrame(labels | columns)
 
 
-def _labels(table: Table) -> dict[Any, Any]:
-    job, rows = table.job, np.ravel(table.rows)
+def _labels(flat: Flat) -> dict[Any, Any]:
+    job, rows = flat.job, np.ravel(flat.rows)
     if job.groups is not None:
         return {name: column[rows] for name, column in job.groups.columns.items()}
     index = job.request.dataset_index
     if index is not None and len(job.batch_shape) == 1:
-        return {
-            name or ("label" if index.nlevels == 1 else f"label_{i}"): index.get_level_values(i)[
-                rows
-            ]
-            for i, name in enumerate(index.names)
-        }
+        unnamed = "label" if index.nlevels == 1 else "label_{}"
+        levels = enumerate(index.names)
+        return {name or unnamed.format(i): index.get_level_values(i)[rows] for i, name in levels}
     if job.request.is_traced:  # the user's vmap may have added axes
-        shape = np.shape(table.status)
+        shape = flat.shape
         rows = np.arange(len(rows))
     else:
         shape = job.batch_shape

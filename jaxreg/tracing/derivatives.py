@@ -16,7 +16,6 @@ from jaxreg.tracing.fingerprint import equations
 from jaxreg.tracing.program import Program, bind, interpret
 
 _SINGULAR = frozenset({"atan2", "cbrt", "log", "log1p", "log2", "pow", "rsqrt", "sqrt"})
-_LIMITED = frozenset({"while", "custom_vjp_call", "pure_callback", "ffi_call"})
 
 
 class _Tangent(NamedTuple):
@@ -27,19 +26,29 @@ class _Tangent(NamedTuple):
 
 def mended(derivative: Callable[[Any], Any], seed: Any) -> Any:
     """`derivative(seed)`, where `seed` holds the tangents or cotangents it starts from."""
-    outputs, structure = _follow(derivative, seed, mends=True)
+    outputs, structure = _follow(derivative, seed, _mend_product)
     return jax.tree.unflatten(structure, map(_plain, outputs))
 
 
 def push_sparse(function: Callable[[Any], Any], at: Any, tangent: Any, *, mends: bool) -> Any:
     """The tangents of `push`, with None for each output that does not depend on the input."""
-    outputs, structure = _follow(lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, mends)
+    outputs, structure = _follow(
+        lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, _mend_product if mends else None
+    )
     return structure.unflatten(out.value if isinstance(out, _Tangent) else None for out in outputs)
 
 
 def push(function: Callable[[Any], Any], at: Any, tangent: Any) -> tuple[Any, Any]:
     """`jax.jvp` of a function of one argument, mended."""
     return mended(lambda seed: jax.jvp(function, (at,), (seed,)), tangent)
+
+
+def push_transposable(function: Callable[[Any], Any], at: Any, tangent: Any) -> Any:
+    """The tangents of `push`, mended in a way that stays linear, so that reverse mode works."""
+    outputs, structure = _follow(
+        lambda seed: jax.jvp(function, (at,), (seed,))[1], tangent, _mend_factor
+    )
+    return structure.unflatten(map(_plain, outputs))
 
 
 def pull(function: Callable[[Any], Any], at: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -68,7 +77,7 @@ class Modes(NamedTuple):
 
 def modes(program: Program, function: Callable[[Any], Any], at: Any) -> Modes:
     """Which derivatives can be taken of `function`, which runs `program`."""
-    if _LIMITED.isdisjoint(eqn.primitive.name for eqn in equations(program.jaxpr)):
+    if not program.is_opaque:
         return Modes(forward=True, reverse=True, second=True)
 
     def forward(inner: Any) -> Any:
@@ -80,10 +89,11 @@ def modes(program: Program, function: Callable[[Any], Any], at: Any) -> Modes:
 
     def works(derivative: Any) -> bool:
         try:
-            jax.eval_shape(derivative, at)
+            jaxpr = jax.make_jaxpr(derivative)(at).jaxpr
         except (TypeError, ValueError, NotImplementedError):
             return False
-        return True
+        # A reverse-only rule traces in forward mode, to an operation that cannot be run.
+        return all(eqn.primitive.name != "custom_lin" for eqn in equations(jaxpr))
 
     return Modes(works(forward(function)), works(reverse), works(forward(forward(function))))
 
@@ -92,18 +102,37 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, _Tangent) else value
 
 
-def _follow(derivative: Callable[[Any], Any], seed: Any, mends: bool) -> tuple[list[Any], Any]:
+def _mend_product(eqn: Any, inputs: list[Any]) -> Any:
+    (product,) = bind(eqn, list(map(_plain, inputs)))
+    return lax.select(lax.eq(product, product), product, lax.full_like(product, 0))
+
+
+def _mend_factor(eqn: Any, inputs: list[Any]) -> Any:
+    def finite(factor: Any, is_divisor: bool) -> Any:
+        if isinstance(factor, _Tangent):
+            return factor.value
+        if is_divisor:
+            return jnp.where(abs(factor) > 0, factor, jnp.inf)
+        return jnp.where(jnp.isfinite(factor), factor, 0)
+
+    left, right = inputs
+    return bind(eqn, [finite(left, False), finite(right, eqn.primitive.name == "div")])[0]
+
+
+def _follow(derivative: Callable[[Any], Any], seed: Any, mend: Any) -> tuple[list[Any], Any]:
     def step(eqn: Any, inputs: list[Any]) -> list[Any]:
         if not any(isinstance(value, _Tangent) for value in inputs):
             return bind(eqn, inputs)
         name = eqn.primitive.name
         if name == "jit":
             return interpret(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, inputs, step)
-        outputs = bind(eqn, list(map(_plain, inputs)))
-        if mends and name in ("mul", "div") and jnp.issubdtype(outputs[0].dtype, jnp.inexact):
-            product = outputs[0]
-            outputs = [lax.select(lax.eq(product, product), product, lax.full_like(product, 0))]
-        return list(map(_Tangent, outputs))
+        if (
+            mend
+            and name in ("mul", "div")
+            and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+        ):
+            return [_Tangent(mend(eqn, inputs))]
+        return list(map(_Tangent, bind(eqn, list(map(_plain, inputs)))))
 
     closed, shapes = jax.make_jaxpr(derivative, return_shape=True)(seed)
     seeds = list(map(_Tangent, jax.tree.leaves(seed)))

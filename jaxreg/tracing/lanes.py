@@ -32,10 +32,10 @@ class _Batched(NamedTuple):
 
 def run_lanes(program: Program, *args: Array | Scalars) -> list[Array]:
     inputs = [arg if isinstance(arg, Scalars) else _marked(arg) for arg in args]
-    outputs = map(_whole, interpret(program.jaxpr, program.constants, inputs, _step))
-    return [
-        out.value if isinstance(out, _Batched) else jnp.asarray(out)[..., None] for out in outputs
-    ]
+    if program.is_opaque:  # its parts may need to see which values `vmap` has batched
+        return over_lanes(program, *(_with_lanes(_whole(value)) for value in inputs))
+    outputs = interpret(program.jaxpr, program.constants, inputs, _step)
+    return [_with_lanes(_whole(output)) for output in outputs]
 
 
 def over_lanes(function: Callable[..., Any], *args: Any) -> Any:
@@ -55,11 +55,17 @@ def _marked(array: Array) -> Any:
     return array[..., 0] if array.shape[-1] == 1 else _Batched(array)
 
 
+def _with_lanes(value: Any, dtype: Any = None) -> Array:
+    return value.value if isinstance(value, _Batched) else jnp.asarray(value, dtype)[..., None]
+
+
 def _mapped(function: Callable[..., Any], inputs: list[Any]) -> Any:
     own = {i: value.value for i, value in enumerate(inputs) if isinstance(value, _Batched)}
-    return jax.vmap(lambda own: function(*(own.get(*pair) for pair in enumerate(inputs))), -1, -1)(
-        own
-    )
+
+    def one(own: dict[int, Array]) -> Any:
+        return function(*(own.get(*pair) for pair in enumerate(inputs)))
+
+    return jax.vmap(one, -1, -1)(own)
 
 
 def _whole(value: Any) -> Any:
@@ -86,10 +92,7 @@ def _step(eqn: Any, inputs: list[Any]) -> list[Any]:
     if name not in ELEMENTWISE:
         return list(map(_Batched, _mapped(lambda *values: bind(eqn, values), inputs)))
     rank = eqn.outvars[0].aval.ndim + 1
-    arrays = [
-        v.value if isinstance(v, _Batched) else jnp.asarray(v, atom.aval.dtype)[..., None]
-        for v, atom in zip(inputs, eqn.invars, strict=True)
-    ]
+    arrays = [_with_lanes(v, atom.aval.dtype) for v, atom in zip(inputs, eqn.invars, strict=True)]
     arrays = [jax.lax.broadcast_to_rank(array, rank) for array in arrays]
     if name == "div" and _is_worth_inverting(*arrays):
         return [_Batched(arrays[0] * (1 / arrays[1]))]

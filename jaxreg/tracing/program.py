@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxreg.tracing.fingerprint import Keyed, fingerprint, freeze, has_custom_derivatives
+from jaxreg.tracing.fingerprint import Keyed, equations, fingerprint, freeze, has_custom_derivatives
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
@@ -21,6 +21,7 @@ ELEMENTWISE = frozenset(
     lt max min mul ne neg nextafter not or polygamma pow real regularized_incomplete_beta rem round
     rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
+_OPAQUE = frozenset({"while", "custom_vjp_call", "pure_callback", "ffi_call"})
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +33,18 @@ class Program:
     @property
     def jaxpr(self) -> Any:
         return self.code.value
+
+    @property
+    def reads(self) -> list[bool]:
+        """Whether each argument is used."""
+        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
+        used = set(map(id, atoms))
+        return [id(variable) in used for variable in self.jaxpr.invars]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it has a solver's loop, a callback or a rule that limits how it transforms."""
+        return any(eqn.primitive.name in _OPAQUE for eqn in equations(self.jaxpr))
 
     def __call__(self, *args: Any) -> list[jax.Array]:
         return interpret(self.jaxpr, self.constants, args, bind)

@@ -1,0 +1,161 @@
+"""A solution as flat vectors over all parameters, which a `Fit` presents as trees."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.core.numerics import namespace, special
+from jaxreg.core.problem import Errors, Role, Solution
+from jaxreg.core.status import Status
+from jaxreg.engine.details import Details, Summary
+from jaxreg.results.job import Job
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """Vectors run over the model's parameters, then the loss's, with the batch axes in front."""
+
+    solution: Solution  # over the estimated parameters alone
+    held: Any  # the values of the fixed ones
+    rows: Any  # each dataset's flat position in the batch that was fitted
+    details: Details | None  # given under a trace, where the data cannot be gone back to
+    job: Job = field(metadata={"static": True})
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.solution.params)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.solution.status.shape
+
+    @property
+    def labels(self) -> Any:
+        index = self.job.request.dataset_index
+        has_labels = index is not None and len(self.job.batch_shape) == 1
+        return np.asarray(index)[self.rows] if has_labels else None
+
+    @property
+    def is_usable(self) -> Any:
+        """Minibatches are not expected to reach the optimum, so their estimates stand."""
+        worst = Status.CONVERGED if self.job.settings.batch_size is None else Status.MAX_ITER
+        return self.solution.status <= worst.value
+
+    def if_usable(self, values: Any, otherwise: Any = np.nan) -> Any:
+        usable = self.is_usable.reshape(self.shape + (1,) * (values.ndim - len(self.shape)))
+        return self.xp.where(usable, values, otherwise)[()]
+
+    @property
+    def last_params(self) -> Any:
+        return self._spread(self.solution.params, self.held)
+
+    @functools.cached_property
+    def params(self) -> Any:
+        return self.if_usable(self.last_params)
+
+    @functools.cached_property
+    def stderr(self) -> Any:
+        return self.if_usable(self._spread(self.errors.stderr, 0))
+
+    @property
+    def cov(self) -> Any:
+        xp, (stderr, basis, roles) = self.xp, self.errors
+        root = xp.where((roles == Role.REDUNDANT.value)[..., None, :], 0, basis)
+        is_odd = roles != Role.IDENTIFIED.value
+        cov = root @ xp.swapaxes(root, -1, -2)
+        cov = xp.where(is_odd[..., None] | is_odd[..., None, :], np.nan, cov)
+        cov = xp.where(np.eye(cov.shape[-1], dtype=bool), stderr[..., None] ** 2, cov)
+        return self.if_usable(self._spread(xp.swapaxes(self._spread(cov, 0), -1, -2), 0))
+
+    @property
+    def identified(self) -> Any:
+        roles = self.errors.roles
+        is_identified = (roles == Role.IDENTIFIED.value) | (roles == Role.AT_BOUND.value)
+        return self.if_usable(self._spread(is_identified, True), False)
+
+    @property
+    def at_bound(self) -> Any:
+        return self.if_usable(self._spread(self.errors.roles == Role.AT_BOUND.value, False), False)
+
+    @property
+    def pvalues(self) -> Any:
+        with np.errstate(all="ignore"):
+            ratio = abs(self.solution.params / self.errors.stderr)
+        is_tested = self.errors.roles == Role.IDENTIFIED.value
+        tail = special("stdtr", self._test_dof[..., None], -ratio)
+        return self.if_usable(self._spread(self.xp.where(is_tested, 2 * tail, np.nan), np.nan))
+
+    def interval(self, level: float) -> tuple[Any, Any]:
+        is_exact = (self.stderr == 0) | (self.stderr == np.inf)
+        half = self.stderr * self.xp.where(is_exact, 1, self.quantile(level)[..., None])
+        return self.params - half, self.params + half
+
+    def quantile(self, level: float) -> Any:
+        """The half width of an interval, in standard errors."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+        if self.xp is not np:
+            return special("stdtrit", self._test_dof, (1 + level) / 2)
+        distinct, inverse = np.unique(self._test_dof, return_inverse=True)  # the inverse t is slow
+        return special("stdtrit", distinct, (1 + level) / 2)[inverse].reshape(self.shape)
+
+    @property
+    def edf(self) -> Any:
+        return self._counts[..., : (~self.job.is_fixed[: self.job.layout.size]).sum()].sum(-1)
+
+    @property
+    def n_estimated(self) -> Any:
+        return self._counts.sum(-1) + (not self.job.is_scale_known)
+
+    @functools.cached_property
+    def errors(self) -> Errors:
+        return self.solution.errors or self._batched(self.job.errors(*self._by_dataset()[:2]))
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        if self.details is not None:
+            return self.details.summary
+        return self._batched(self.job.summary(*self._by_dataset()))
+
+    def by_observation(self, name: str) -> Any:
+        """`fitted` or `residuals`."""
+        if self.details is not None:
+            return self.if_usable(self.job.as_y(getattr(self.details, name)))
+        rows, params, loss = self._by_dataset()
+        params = np.where(np.isnan(loss)[:, None], np.nan, params)
+        values = self.job.by_observation(name, rows, params, loss)
+        return values if self.job.groups is not None else self._batched(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Flat, (self.solution, self.held, self.rows, self.details, self.job)
+
+    @property
+    def _counts(self) -> Any:
+        """Which of the estimated parameters use up a degree of freedom."""
+        return self.errors.roles <= Role.ENTANGLED.value
+
+    @property
+    def _test_dof(self) -> Any:
+        dof = self.xp.asarray(self.solution.n_obs - self.edf, float)
+        return dof + np.inf if self.job.is_scale_known else dof
+
+    def _spread(self, estimated: Any, held: Any) -> Any:
+        """A vector over the estimated parameters, with `held` put in for the fixed ones."""
+        is_fixed, xp = self.job.is_fixed, self.xp
+        if not is_fixed.any():
+            return estimated
+        shape = (*estimated.shape[:-1], is_fixed.sum())
+        held = xp.broadcast_to(xp.asarray(held, estimated.dtype), shape)
+        return xp.concatenate([estimated, held], -1)[..., self.job.order]
+
+    def _by_dataset(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows, solution = np.ravel(self.rows), self.solution
+        params = np.reshape(solution.params, (len(rows), solution.params.shape[-1]))
+        return rows, np.asarray(params), np.ravel(self.if_usable(solution.loss))
+
+    def _batched(self, tree: Any) -> Any:
+        return jax.tree.map(lambda a: a.reshape(self.shape + a.shape[1:]), tree)
