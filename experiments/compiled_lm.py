@@ -23,7 +23,7 @@ def compiled(workload: Workload) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
     """A function that fits the workload, and returns the estimates and their errors."""
     point, k = _inlined(workload.point), workload.start.shape[-1]
     is_bounded, is_poisson = workload.bounds is not None, workload.is_poisson
-    has_own_x = workload.has_own_x
+    has_own_x, first_damping = workload.has_own_x, workload.damping
 
     @_inlined
     def normal_equations(p: Any, x: Any, y: Any, gram: Any, grad: Any) -> float:
@@ -81,7 +81,7 @@ def compiled(workload: Workload) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
             grad, new_grad = np.empty(k), np.empty(k)
             step, trial = np.empty(k), np.empty(k)
             for f in range(chunk * _CHUNK, min(fits, (chunk + 1) * _CHUNK)):
-                p, x, damping = params[f], all_x[f if has_own_x else 0], 1e-3
+                p, x, damping = params[f], all_x[f if has_own_x else 0], first_damping
                 deviance = normal_equations(p, x, y[f], gram, grad)
                 for _ in range(_MOST_STEPS):
                     if is_bounded:

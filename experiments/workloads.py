@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     start: np.ndarray  # (parameters,), or (fits, parameters); so are the bounds
     bounds: tuple[np.ndarray, np.ndarray] | None = None
     is_poisson: bool = False
+    damping: float = 1e-3  # the first, at which the hand-compiled loop does best
 
     @property
     def has_own_x(self) -> bool:
@@ -115,7 +116,9 @@ def mri() -> Workload:
 
     x, y = reference.batch("mri_t1.npz")
     top = y.max(1)
-    return Workload(model, point, x, y, np.stack([top, -2 * top, np.ones(len(y))], 1))
+    return Workload(
+        model, point, x, y, np.stack([top, -2 * top, np.full(len(y), 0.3)], 1), damping=0.1
+    )
 
 
 def dose_response() -> Workload:

@@ -107,10 +107,21 @@ def orthogonalize(columns: Array, is_free: Array) -> Factors:
 
 def triangle(columns: Array) -> Array:
     """The square R of a QR factorization, which has the same inner products as the columns."""
-    rows, size, _ = columns.shape
+    rows, size, lanes = columns.shape
     if rows <= size:
         return columns
-    return jnp.moveaxis(jnp.linalg.qr(jnp.moveaxis(columns, -1, 0), mode="r"), 0, -1)
+    if lanes == 1 or size > UNROLL + 1:
+        return jnp.moveaxis(jnp.linalg.qr(jnp.moveaxis(columns, -1, 0), mode="r"), 0, -1)
+    # Modified Gram-Schmidt, whose R is as accurate as Householder's.
+    left, found = jnp.unstack(columns, axis=1), []
+    for j in range(size):
+        first, *others = lax.optimization_barrier(left)
+        overlaps = column_sums([first * column for column in (first, *others)])
+        inverse = lax.rsqrt(jnp.where(overlaps[0] == 0, 1, overlaps[0]))
+        found.append(jnp.pad(overlaps * inverse, ((j, 0), (0, 0))))
+        shares = lax.optimization_barrier(overlaps[1:] * inverse * inverse)
+        left = tuple(column - first * share for column, share in zip(others, shares, strict=True))
+    return jnp.stack(found)
 
 
 def eigen(matrix: Array) -> tuple[Array, Array]:

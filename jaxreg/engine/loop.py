@@ -16,7 +16,6 @@ from jaxreg.engine.objective import Inspection, Objective
 RUNNING = -1  # a status that never leaves the engine's drivers
 NEAR = 1e-3  # in standard errors: an optimum, when rounding or the steps allow no closer
 _MOST_IDLE_STEPS = 48
-_NEGLIGIBLE = 1e-9  # a gain, in squared standard errors, that is no progress
 
 
 class Outcome(NamedTuple):
@@ -114,16 +113,19 @@ def _step(objective: Objective, outcome: Outcome, count: Array) -> Outcome:
     else:  # a minibatch says nothing of the optimum
         inspection = Inspection(here.gradient, here.loss + jnp.inf, progress.peak_rank)
 
-    # Near the optimum, progress is a smaller decrement; elsewhere, it is a step that gains.
+    # Near the optimum, progress is a clearly smaller decrement; elsewhere, a step that gains.
     is_close = is_near(objective, here, inspection.decrement)
-    improves = is_close & (inspection.decrement < progress.least_decrement) & is_running
+    improves = is_close & (inspection.decrement < 0.8 * progress.least_decrement) & is_running
     least = jnp.where(improves, inspection.decrement, progress.least_decrement)
     if objective.inspection_period == 1:
         least = jnp.where(is_close, least, jnp.inf)
     was_close = jnp.isfinite(least)
     advances = moves
     if objective.inspection_period == 1:
-        advances &= gain > _NEGLIGIBLE * objective.dispersion(here)
+        # No progress is a gain that no error bar would show, or a crawl that could never arrive.
+        advances &= gain > jnp.maximum(
+            1e-9 * objective.dispersion(here), 1e-5 * inspection.decrement
+        )
     is_idle = jnp.where(was_close, ~improves, ~advances)
     idle = jnp.where(
         is_stepping, jnp.where(is_idle, progress.idle_steps + 1, 0), progress.idle_steps

@@ -13,6 +13,7 @@ from jaxreg.core.problem import Programs
 from jaxreg.core.protocols import Loss
 from jaxreg.inputs.layout import Layout, Skeleton
 from jaxreg.losses import Poisson, SquaredError
+from jaxreg.tracing.fingerprint import Keyed
 from jaxreg.tracing.pointwise import is_pointwise
 from jaxreg.tracing.program import Program, trace
 
@@ -111,12 +112,26 @@ class Functions:
             Spec(_with(leaf.shape, axis, length), leaf.dtype)
             for leaf, axis in zip(x, axes, strict=True)
         ]
+        proofs = _proofs(programs.model.code, tuple(x), wanted)
         try:
-            other = self.with_loss(self.trace_model(x, lambda _: wanted))
+            # A proof holds for any function with this program, and tracing is most of a small fit.
+            known = (Program(programs.model.constants, code) for code in proofs)
+            other = self.with_loss(next(known, None) or self.trace_model(x, lambda _: wanted))
         except Exception:  # whatever a model raises at another length, it is tied to this one
             return None
-        pairs = list(zip(programs, other, strict=True))[: 1 if self._has_constant_loss else None]
-        return other if all(is_pointwise(*pair, lengths) for pair in pairs) else None
+        pairs = list(zip(programs, other, strict=True))[
+            len(proofs) : 1 if self._has_constant_loss else None
+        ]
+        if not all(is_pointwise(*pair, lengths) for pair in pairs):
+            return None
+        proofs[:] = [other.model.code]
+        return other
+
+
+@functools.lru_cache(maxsize=256)
+def _proofs(code: Keyed[Any], x: tuple[Spec, ...], shape: Shape) -> list[Keyed[Any]]:
+    """Holds a model's code at another length, once it is proved pointwise."""
+    return []
 
 
 def call_model(model: Callable[[Any, Any], Any], params: Any, x: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """The driver for concrete data: blocks on threads, pooled stragglers, and retries."""
 
+import functools
 import math
 import os
 import threading
@@ -71,6 +72,11 @@ def _cores() -> int:
 def _capped(problem: Problem, steps: int) -> Problem:
     limits = problem.limits._replace(max_iter=np.minimum(problem.limits.max_iter, np.int32(steps)))
     return replace(problem, limits=limits)
+
+
+@functools.lru_cache(maxsize=32)
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    return jax.device_put(np.zeros(shape, dtype))
 
 
 def _pick(tree: Any, lanes: Any) -> Any:
@@ -171,7 +177,7 @@ class _Run:
         if self.is_quick and self._blank is None:
             with self._compiling:
                 shapes = tiles.first_progress.eval_shape(problem, quick=True)
-            self._blank = jax.device_put(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
+            self._blank = jax.tree.map(lambda a: _zeros(a.shape, a.dtype), shapes)
         return self._blank
 
     def _settle(self, rows: np.ndarray, stop: tiles.Restart) -> None:
@@ -198,7 +204,7 @@ class _Run:
 
     def _call(self, function: Any, count: int, *args: Any, **static: Any) -> Any:
         # One thread compiles while the others wait; after that they run side by side.
-        if function not in self._compiled:
+        if function not in self._compiled and self.count > self.tiling.lanes:
             with self._compiling:
                 if function not in self._compiled:
                     function.lower(*args, **static).compile()
