@@ -47,7 +47,8 @@ class Request:
 
         self.groups = None if by is None else Groups(by, len(self.y), index_of(y))
         # The labels of the observations and of the datasets, where y or by has any.
-        self._row_index, self.dataset_index = index_of(y), None
+        self._row_index = index_of(y)
+        self.dataset_index: Any = None
         if self.groups is not None:
             self.dataset_index = self.groups.labels
         elif is_batch:
