@@ -6,12 +6,14 @@ import pickle
 import tracemalloc
 
 import formulaic
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 
 from jaxreg.interop import formula as encoder
 from jaxreg.interop.table import Table
@@ -164,6 +166,20 @@ def test_arithmetic_is_in_float64():
     assert_allclose(design.dense[0], [10000, 10201, 2, np.e, 100], rtol=1e-15)
 
 
+def test_jax_functions_and_negated_conditions():
+    _, _, design = learn("y ~ jnp.log(x) + I(-(x > 2))", jnp=jnp)
+    assert_allclose(design.dense[5], [np.log(6), -1], rtol=1e-15)
+
+
+def test_dates_can_be_converted():
+    days = [None, *(datetime.date(2020, 1, day) for day in range(1, 6))]
+    text = "y ~ I((t - origin) / np.timedelta64(1, 'D'))"
+    _, _, design = learn(
+        text, pl.DataFrame(SMALL | {"t": days}), origin=np.datetime64("2020-01-01")
+    )
+    assert_array_equal(design.dense[~design.is_missing, 0], np.arange(5))
+
+
 def test_integer_levels_match_across_types():
     formula, _, _ = learn("y ~ C(x)", SMALL | {"x": [1, 2, 2, 1, np.nan, 2]})
     for dtype in (np.int8, np.float32):
@@ -222,7 +238,7 @@ def test_series_are_matched_by_label():
     assert_array_equal(learn("y ~ w", pd.DataFrame(SMALL), w=w)[2].dense[:, 0], np.arange(6))
 
 
-@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(stored['x'])"])
+@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(x - x.min() - 2.5)", "I(stored['x'])"])
 def test_terms_that_read_other_rows_are_not_reused(term):
     formula, _, design = learn(f"y ~ {term}", stored={"x": np.arange(6) - 2.5})
     assert_array_equal(design.dense[:, 0], np.arange(6) - 2.5)
@@ -251,6 +267,9 @@ def test_new_data():
         ("y ~ g - offset(x)", "subtracted"),
         ("y ~ offset(g)", "numbers"),
         ("y ~ x | g", "several parts"),
+        ("y ~ x + (1 | g)", "random effects"),
+        ("y ~ ", "no right side"),
+        ("y ~ lag(x)", "shifted column"),
         ("x + g", "no response"),
         ("~ x", "no response"),
         ("y + x ~ g", "proportion"),
@@ -320,6 +339,7 @@ def test_many_levels_are_sparse():
     again = formula.encode(Table(data))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    assert isinstance(design.sparse, csr_array)
     assert peak < 20e6  # a dense block of levels has 120 MB
     assert formula.sparse_positions == (*range(1, 300), *range(301, 600))
     expected = np.where((rows % 300 == 0) | (rows == 7), 0, 1 + x)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
@@ -17,6 +18,8 @@ from jaxreg.interop.terms import MAX_COEFFICIENTS, is_offset, label_of, quote, t
 
 
 class Categories(NamedTuple):
+    """What C(...) gives in a formula."""
+
     values: Any
     contrasts: Any = None
     levels: Any = None
@@ -26,7 +29,7 @@ _FUNCTIONS: dict[str, Any] = {
     **vars(builtins),
     **{name: value for name, value in TRANSFORMS.items() if name not in ("lag", "hashed", "Q")},
     **{name: getattr(np, name) for name in ("sqrt", "sin", "cos", "tan", "log1p", "expm1")},
-    "exp10": lambda x: 10.0**x,
+    "exp10": lambda x: 10.0**x,  # formulaic's is x**10
     "C": Categories,
 }
 _BASES = [TRANSFORMS[name] for name in ("poly", "bs", "cr", "cc")]
@@ -82,10 +85,16 @@ class Expression:
             return ast.Call(ast.Name("_call"), arguments, node.keywords)
         if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.BitAnd | ast.BitOr):
             node.left = ast.Call(ast.Name("_number"), [node.left], [])
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            node.operand = ast.Call(ast.Name("_number"), [node.operand], [])
         return node
 
     def _bind(self, name: str, role: str, table: Table, context: Mapping[str, Any]) -> str:
-        """Find what a name means, and return the code that reads it."""
+        """Find what a name means, and return the code that reads it.
+
+        The `role` is a whole factor ("column"), the first argument of C ("label"), knots and the
+        like ("setting"), a "function", the "module" of one, or any other "value".
+        """
         value = context.get(name)
         has_rows = role != "setting" and length_of(value) == table.length
         if role not in ("function", "module") and (name in table.keys or has_rows):
@@ -98,6 +107,8 @@ class Expression:
                 self.modules[quote(name)] = value.__name__
             else:
                 self.constants[quote(name)] = value if callable(value) else copy.copy(value)
+        elif role == "function" and name == "lag":
+            raise ValueError("lag() would skip over dropped rows. Add a shifted column instead.")
         elif role == "column" or name not in _FUNCTIONS:
             is_call = role == "function"
             known = [key for key in _FUNCTIONS if key not in vars(builtins)]
@@ -126,12 +137,15 @@ class Expression:
                 return _transform(function, args, options, self.states[key], is_strict)
             if isinstance(function, np.ufunc) and "d" * function.nin + "->d" in function.types:
                 args = tuple(map(_number, args))  # or NumPy would take booleans to float16
+            if str(getattr(function, "__module__", "")).startswith("jax."):
+                arrays = (arg.to_numpy() if isinstance(arg, pd.Series) else arg for arg in args)
+                return np.asarray(function(*arrays, **options))
             return function(*args, **options)
 
         modules = {name: importlib.import_module(path) for name, path in self.modules.items()}
         own = {"_labels": labels, "_values": values, "_call": call, "_number": _number}
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), jax.enable_x64(True):
                 return eval(self.source, _FUNCTIONS | self.constants | modules | own)
         except Exception as error:  # the user's code may raise anything
             kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -146,12 +160,13 @@ def _bound(tree: ast.AST) -> set[str]:
 
 
 def _number(value: Any) -> Any:
-    """Booleans as 0 and 1, since NumPy's True + True is True."""
+    """Booleans as 0 and 1, since in a column True + True is True and -True is False."""
     is_boolean = getattr(getattr(value, "dtype", None), "kind", None) == "b"
     return value.astype(np.float64) if is_boolean else value
 
 
 def _transform(function: Any, args: Any, options: Any, state: Any, is_strict: bool) -> Any:
+    """Call a stateful transform. Unless strict, a spline gives NaN where it would raise."""
     x, *rest = args
     if function in _BASES and not state:
         size = options.get("df", rest[0] if rest else options.get("degree", 1)) or 1

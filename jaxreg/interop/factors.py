@@ -19,7 +19,9 @@ Columns = list[np.ndarray]  # of a categorical factor: one, of codes
 
 def is_finite(column: np.ndarray) -> bool:
     with np.errstate(all="ignore"):  # the sum is the quicker test, but may overflow
-        return column.dtype.kind != "f" or np.isfinite(column.sum()) or np.isfinite(column).all()
+        if column.dtype.kind != "f" or np.isfinite(column.sum()):
+            return True
+    return bool(np.isfinite(column).all())
 
 
 class Factor(Expression):
@@ -37,18 +39,21 @@ class Factor(Expression):
 
     def learn(self, data: Data, is_fitted: np.ndarray) -> Columns:
         columns = self.compute(data, is_fitted, is_first=True)
-        if not self.is_column and (count := min(8, np.count_nonzero(is_fitted) // 2)):
+        if not self.is_column and len(rows := np.flatnonzero(is_fitted)) > 3:
             # x - x.mean() and the like would mean something else on other rows.
-            rows = np.flatnonzero(is_fitted)[:count]
-            try:
-                again = self._convert(self.evaluate(data, rows), count, is_strict=True)
-                self.is_rowwise = all(
-                    np.abs(column[rows] - other).max() <= 1e-6 * np.abs(column[rows]).max() + 1e-12
-                    for column, other in zip(columns, again, strict=True)
-                )
-            except (ValueError, TypeError):
-                self.is_rowwise = False
+            self.is_rowwise = all(
+                self._repeats(data, columns, few) for few in (rows[:2], rows[-2:])
+            )
         return columns
+
+    def _repeats(self, data: Data, columns: Columns, rows: np.ndarray) -> bool:
+        """Whether some rows get the same values when they are on their own."""
+        try:
+            again = self._convert(self.evaluate(data, rows), len(rows), is_strict=True)
+        except (ValueError, TypeError):
+            return False
+        before = np.array([column[rows] for column in columns])
+        return bool(np.abs(before - again).max() <= 1e-6 * np.abs(before).max() + 1e-12)
 
     def compute(self, data: Data, is_used: np.ndarray, *, is_first: bool = False) -> Columns:
         """The columns, right in the rows `is_used`, or an error."""
@@ -64,7 +69,7 @@ class Factor(Expression):
         if self._is_plain(data):
             return [data[self.variables[0]].to_numpy()]
         value = self.evaluate(data, rows)
-        parts = self._convert(value, np.count_nonzero(is_used), is_strict=True, is_first=is_first)
+        parts = self._convert(value, int(is_used.sum()), is_strict=True, is_first=is_first)
         columns = parts
         if rows is is_used:
             columns = [np.zeros(len(is_used), part.dtype) for part in parts]
@@ -92,6 +97,7 @@ class Factor(Expression):
         return is_lost
 
     def blank(self, length: int) -> Columns:
+        """Columns for rows that are all missing."""
         return [np.zeros(length, int)] if self.levels else [np.zeros(length)] * self.width
 
     def _is_plain(self, data: Data) -> bool:
@@ -111,6 +117,7 @@ class Factor(Expression):
                 )
 
     def _convert(self, value: Any, count: int, *, is_strict: bool, is_first: bool = False) -> Any:
+        """The columns of an expression's value. The first call decides what kind they are."""
         marked = value if isinstance(value, Categories) else None
         fields, parts = _split(marked.values if marked else value, count)
         if any(np.shape(part) != (count,) for part in parts):
@@ -123,7 +130,8 @@ class Factor(Expression):
         if fields != self.fields:
             raise ValueError(f"The term {self.label} gives other columns than it did in the fit.")
         if self.levels is not None:
-            return [self._codes(*pd.factorize(series[0]), is_strict)]
+            codes, found = pd.factorize(series[0])
+            return [self._codes(codes, found, is_strict)]
         for part in series:
             if part.dtype.kind not in "biuf":
                 raise self._not_numbers(part.dtype.kind in "mM", part.dtype)

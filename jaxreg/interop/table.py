@@ -1,6 +1,7 @@
 """A table of any library, read one column at a time."""
 
 import difflib
+import importlib.util
 import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
+_HAS_ARROW = importlib.util.find_spec("pyarrow") is not None
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
 
 
@@ -90,7 +92,8 @@ def length_of(values: Any) -> int | None:
     """The number of rows, or None for what is no sequence."""
     if isinstance(values, str | bytes | Mapping | set | frozenset | type):
         return None
-    return len(values) if hasattr(values, "__len__") and getattr(values, "ndim", 1) else None
+    is_scalar = getattr(values, "ndim", None) == 0 or not hasattr(values, "__len__")
+    return None if is_scalar else len(values)
 
 
 def as_series(values: Any) -> pd.Series:
@@ -128,10 +131,16 @@ def _to_pandas(values: Any) -> pd.Series:
     if not isinstance(values, np.ndarray):
         values = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(values, nw.Series):
-        if isinstance(values.dtype, nw.Enum):
-            return pd.Series(pd.Categorical(values.to_numpy(), values.dtype.categories, True))
-        is_arrow = values.implementation.is_pyarrow()
-        values = values.to_native() if is_arrow else values.to_numpy()
+        if values.implementation.is_pyarrow():
+            values = values.to_native()
+        elif values.dtype in (nw.String, nw.Categorical, nw.Enum):
+            text = values.cast(nw.String)  # Arrow spares making a Python string for each row
+            series = _to_pandas(text.to_arrow() if _HAS_ARROW else text.to_numpy())
+            if isinstance(values.dtype, nw.Enum):  # polars' Categorical has no order of its own
+                return series.astype(pd.CategoricalDtype(values.dtype.categories, ordered=True))
+            return series
+        else:
+            values = values.to_numpy()
     if hasattr(values, "to_pandas"):  # Arrow, whose dictionaries keep their order this way
         return values.to_pandas()
     array = np.asarray(values)

@@ -14,6 +14,7 @@ MAX_COEFFICIENTS = 2000
 
 Term = tuple[str, ...]  # the intercept is the empty one
 
+_ONE_PART = "Formulas of several parts, and random effects, are not supported."
 _PARSER = DefaultFormulaParser()
 _LEXEMES = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]+)`|\^""")
 _QUOTED = re.compile(r"_quoted_([0-9a-f]*)_")
@@ -55,7 +56,10 @@ def parse(text: str) -> tuple[str, Any]:
         tree: Any = _PARSER.get_ast(plain)
     except (FormulaicError, SyntaxError) as error:
         cause = unquote(str(error).splitlines()[0], "`")
-        raise ValueError(f"The formula {text!r} has a syntax error: {cause}") from None
+        hint = f" {_ONE_PART}" if "`|`" in cause else ""
+        raise ValueError(f"The formula {text!r} has a syntax error: {cause}{hint}") from None
+    if text.rstrip().endswith("~"):
+        raise ValueError(f"The formula {text!r} has no right side. For a mean alone write 'y ~ 1'.")
     if not isinstance(tree, ASTNode) or tree.operator.symbol != "~" or len([*tree.args]) != 2:
         raise ValueError(f"The formula {text!r} has no response. Write it as 'y ~ x'.")
     left, right = tree.args
@@ -135,9 +139,7 @@ def _combine(symbol: str, left: list[Term], right: list[Term]) -> list[Term]:
     if symbol == "/":
         return _distinct(left + [sum(left, ()) + term for term in right])
     if symbol not in ("*", ":"):
-        raise ValueError(
-            f"Formulas of several parts, and random effects, are not supported: remove {symbol!r}."
-        )
+        raise ValueError(f"The formula cannot use {symbol!r}. {_ONE_PART}")
     products = (one + other for one in left for other in right)
     return _distinct(itertools.chain(left + right if symbol == "*" else [], products))
 
