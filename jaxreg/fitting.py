@@ -18,9 +18,9 @@ from jaxreg.inputs.request import Request
 from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.job import Job
-from jaxreg.runtime.host import solve_on_host
 from jaxreg.runtime.precision import is_traced, precision
 from jaxreg.runtime.progress import progress_bar
+from jaxreg.runtime.routes import solve_problem
 
 
 def fit(
@@ -32,9 +32,11 @@ def fit(
         model: a pure function, written with `jax.numpy`, that returns the mean of `y`.
         x: any tree of arrays, which the model sees whole.
         y: the observations, real or complex, in the prediction's shape. NaN is missing.
-        init: any tree of starting values. Leaves that are not numbers are static.
-        **options: `loss`, `optimizer`, `sigma`, `weights`, `bounds`, `fixed`, `tol`, `max_iter`,
-            `batch_size`, `seed`, `dtype` and `on_failure`.
+        init: any tree of starting values. Leaves that are not numbers are static. A model from
+            `jaxreg.models` needs none.
+        **options: `loss`, `optimizer`, `sigma`, `weights`, `noise_cov`, `bounds`, `fixed`,
+            `covariance`, `cluster`, `tol`, `max_iter`, `batch_size`, `seed`, `dtype` and
+            `on_failure`.
 
     Raises:
         FitError: no optimum was verified. Under `jit`, `vmap` or `grad`, read `status` instead.
@@ -84,7 +86,7 @@ def _solve(request: Request, progress: bool | None) -> Fit:
             solution = solve_traced(problem)
             found = details(problem, solution.params, plan.shape[0], is_complex=plan.is_complex)
         else:
-            solution = _solve_parts(plan, count, request.is_batch, progress)
+            solution = _solve_parts(request, plan, count, progress)
     xp, fixed = jnp if request.is_traced else np, plan.parameters.fixed
     held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
     arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found
@@ -94,10 +96,13 @@ def _solve(request: Request, progress: bool | None) -> Fit:
     return Fit(Flat(solution, held, rows, found, Job(request, plan)))
 
 
-def _solve_parts(plan: Plan, count: int, is_batch: bool, progress: bool | None) -> Solution:
+def _solve_parts(request: Request, plan: Plan, count: int, progress: bool | None) -> Solution:
+    direct = request.linear if request.is_direct else None
     with progress_bar(count, progress) as on_done:
         solutions = [
-            solve_on_host(part.problem, part.size, is_batch=is_batch, on_done=on_done)
+            solve_problem(
+                part.problem, direct, part.size, is_batch=request.is_batch, on_done=on_done
+            )
             for part in plan.parts
         ]
     if len(solutions) == 1:

@@ -1,6 +1,7 @@
 """Arithmetic shared by the engine, the optimizers and the results."""
 
 import functools
+import importlib
 import operator
 from typing import Any
 
@@ -65,6 +66,13 @@ def null_tolerance(dtype: Any) -> float:
 def namespace(*values: Any) -> Any:
     """`jax.numpy` if any value is JAX's, else `numpy`."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def special_functions(value: Any) -> Any:
+    """The `scipy.special` that goes with `namespace(value)`."""
+    return importlib.import_module(
+        "scipy.special" if namespace(value) is np else "jax.scipy.special"
+    )
 
 
 def special(name: str, *args: Any) -> Any:

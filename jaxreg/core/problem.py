@@ -24,6 +24,9 @@ class Data(NamedTuple):
     lower: Any
     upper: Any
     fixed: Any
+    clusters: Any = None  # numbers that label them; NaN where missing
+    noise_cov: Any = None  # common to all datasets, over the flat observations
+    counts: Any = None  # how often a resample drew each observation
 
     def faults(self, loss: Loss) -> Iterator[tuple[Any, str]]:
         """Masks of the values that cannot be meant, each with its complaint."""
@@ -55,8 +58,9 @@ class PerDataset:
 
 class Programs(NamedTuple):
     model: Program  # (*parameter leaves, *x leaves) -> prediction
-    loss: Program  # (prediction, y, *loss parameter leaves) -> value
+    loss: Program  # (prediction, y, *loss parameter leaves, *statistics) -> value
     weight: Program  # the same -> curvature
+    size: Program  # the same -> y squared, in the loss's units
 
 
 class Structure(NamedTuple):
@@ -72,6 +76,10 @@ class Structure(NamedTuple):
     x_axes: tuple[tuple[int | None, ...], ...] | None
     batch_size: int | None
     wants_errors: bool  # false where the Jacobian is too large to form unasked
+    covariance: str | None
+    is_linear: bool
+    intercept: float  # a linear model's constant column, where its parameter is estimated; else 0
+    starts_at_mean: bool
 
 
 class Limits(NamedTuple):
@@ -95,6 +103,15 @@ class Problem:
     def take(self, datasets: Any) -> "Problem":
         """The problem of some datasets, by slice or by index, with real arrays throughout."""
         return self.map_data(lambda a: a.take(datasets) if isinstance(a, PerDataset) else a)
+
+    def subset(self, datasets: np.ndarray) -> "Problem":
+        """The problem of some datasets, or of copies of them, still made only when asked for."""
+
+        def of(array: Any) -> Any:
+            is_own = isinstance(array, PerDataset)
+            return PerDataset(lambda rows: array.take(datasets[rows])) if is_own else array
+
+        return self.map_data(of)
 
 
 class Progress(NamedTuple):
@@ -123,6 +140,7 @@ class Errors(NamedTuple):
     # parameter's column is a direction in which the predictions do not change.
     basis: Any
     roles: Any
+    clusters: Any = None  # how many there are
 
 
 class Solution(NamedTuple):
@@ -132,4 +150,5 @@ class Solution(NamedTuple):
     n_obs: Any
     loss: Any
     misfit: Any
+    size: Any  # of what the weighted predictions are summed from, squared: it sets their rounding
     errors: Errors | None

@@ -1,5 +1,6 @@
 """What a loss and an optimizer must provide, and what they are given."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -8,14 +9,34 @@ import jax.numpy as jnp
 from jax import Array
 
 
+class Forecast(NamedTuple):
+    """What a fit knows of a new observation."""
+
+    mean: Any
+    variance: Any  # of the estimated mean
+    dispersion: Any  # at unit weight
+    weights: Any
+    params: Any  # the loss's own
+    quantile: Any  # half the interval, in standard deviations
+
+
 class Loss(ABC):
     """The cost of one observation. A subclass needs only `value`."""
 
     # "expected" or "observed" information for a likelihood; the sandwich holds for any loss.
-    information: ClassVar[Literal["expected", "observed", "sandwich"]] = "sandwich"
-    has_unit_scale: ClassVar[bool] = False
-    is_least_squares: ClassVar[bool] = False
-    requirement: ClassVar[str] = ""  # what `rejects` asks of y, in words
+    information: Literal["expected", "observed", "sandwich"] = "sandwich"
+    has_unit_scale = False
+    is_least_squares = False
+    requirement = ""  # what `rejects` asks of y, in words
+    usual_link = "identity"
+    edges: tuple[float, float] = (-math.inf, math.inf)  # of y, which the mean can only approach
+    least_params: float | None = None  # a lower bound on the loss's own parameters
+    firth = False  # whether Jeffreys's prior is added
+
+    @property
+    def is_family(self) -> bool:
+        """Whether this is one of jaxreg's likelihoods, which depend on their fields alone."""
+        return self.information == "expected" and type(self).__module__.startswith("jaxreg.")
 
     @abstractmethod
     def value(self, prediction: Array, y: Array, params: Any) -> Array:
@@ -23,6 +44,14 @@ class Loss(ABC):
 
     def initial_params(self) -> Any:
         """The start of the loss's own parameters, which are estimated with the model's."""
+        return {}
+
+    def reported_params(self, params: Any) -> Any:
+        """The loss's own parameters as the user knows them."""
+        return params
+
+    def statistics(self, y: Array, counts: Array) -> dict[str, Array]:
+        """Figures of a whole dataset, on the first axis, which join the loss's parameters."""
         return {}
 
     def weight(self, prediction: Array, y: Array, params: Any) -> Array:
@@ -44,6 +73,26 @@ class Loss(ABC):
         least_at_y = (abs(slope_at(y)) <= 1e-6 * abs(slope)) & (secant > 0)
         return abs(jnp.where(resolved & (least_at_y | ~(second > 0)), secant, second))
 
+    def squared_size(self, prediction: Array, y: Array, params: Any) -> Array:
+        """`y` squared in the loss's units, which sets how large its rounding errors are."""
+        return self.weight(y, y, params) * y**2
+
+    def response(self, prediction: Any, params: Any) -> Any:
+        """A prediction on the scale of y. Only a link makes the two differ."""
+        return prediction
+
+    def predictor(self, mean: Any, params: Any) -> Any:
+        """The reverse of `response`."""
+        return mean
+
+    def deviance(self, prediction: Array, y: Array, params: Any) -> Array:
+        """Twice the loss, measured from a perfect prediction."""
+        return 2 * self.value(prediction, y, params)
+
+    def noise_unit(self, params: Any) -> Any:
+        """What turns a Pearson residual into the unit that the noise's scale is reported in."""
+        return 1.0
+
     def rejects(self, y: Any) -> Any:
         """Which values of `y` are outside the loss's range."""
         return False
@@ -52,8 +101,8 @@ class Loss(ABC):
         """The log-likelihood, given the summed loss. Observations are on the first axis."""
         return total * float("nan")
 
-    def prediction_band(self, mean: Any, variance: Any, level: float) -> tuple[Any, Any]:
-        """The interval for a new observation, given the variance of the estimated mean."""
+    def prediction_band(self, forecast: Forecast) -> tuple[Any, Any]:
+        """The interval for a new observation."""
         raise ValueError(
             f'kind="prediction" needs the distribution of y, which {self!r} does not give. '
             'Use kind="confidence".'

@@ -1,4 +1,7 @@
-"""What takes another pass over the data, and so is computed only when asked for."""
+"""What takes another pass over the data, and so is computed only when asked for.
+
+Problems and results have their datasets on the first axis here.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,45 +10,68 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.core.problem import Problem
+from jaxreg.engine.model import Model
 from jaxreg.engine.orthogonal import Orthogonal
-
-
-class Summary(NamedTuple):
-    loss: Any
-    rss: Any
-    tss: Any
-    loglik: Any
-    n_missing: Any
-    resolution: Any  # of `loss`
+from jaxreg.engine.summary import Evaluated, Summary, summarize
 
 
 class Details(NamedTuple):
-    fitted: Any
+    fitted: Any  # in the shape of y, as the residuals are
     residuals: Any
+    weights: Any  # flat and zero where unused, as the losses are
+    losses: Any
     summary: Summary
+
+
+class Local(NamedTuple):
+    """The weighted linear regression that a fit is, near its estimates. Zero where unused."""
+
+    rows: Any  # (observations, the model's estimated parameters)
+    residuals: Any  # Pearson's
+    roots: Any  # of the working weights
+    predictor: Any
+    mean: Any
 
 
 @jax.jit(static_argnames="is_complex")
 def details(problem: Problem, params: Array, length: Array, is_complex: bool) -> Details:
-    """The details at `params`, for datasets of `length` rows. Datasets are on the first axis."""
+    """The details at `params`, for datasets of `length` rows."""
     problem, params = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1)), params.T
-    objective, data = Orthogonal(problem), problem.data
-    seen = objective.observations
-    prediction = objective.model(params)
-    weights = seen.weighted(jnp.ones_like(prediction), 2)
-    loss = objective.values(prediction, params).sum(0)
-    rss = (seen.residuals(prediction) ** 2).sum(0)
-    parts = (-1, 2 if is_complex else 1, objective.lanes)
-    y, shares = seen.y.reshape(parts), weights.reshape(parts)
-    tss = (shares * (y - (shares * y).sum(0) / shares.sum(0)) ** 2).sum((0, 1))
-    loglik = objective.loss_rule.log_likelihood(loss, seen.y, weights, objective.is_scale_known)
+    objective, data, structure = Orthogonal(problem), problem.data, problem.structure
+    seen, loss = objective.observations, objective.loss_rule
+    prediction, own = objective.model(params), objective.family_params(params)
+    ones = jnp.ones_like(prediction)
+    at = Evaluated(
+        y=seen.y,
+        weights=seen.weighted(ones, 2),
+        prediction=prediction,
+        losses=objective.values(prediction, params),
+        baseline=objective.model(0 * params) if structure.is_linear else 0 * ones,
+        constant=seen.whitened(ones * (not structure.is_linear or structure.intercept != 0)),
+        params=own,
+        log_scale=seen.log_scale,
+    )
+    summary = summarize(loss, at, is_scale_known=objective.is_scale_known, is_complex=is_complex)
 
     is_missing = seen.is_missing
     is_real_row = jnp.arange(len(data.y)).reshape(-1, *[1] * (data.y.ndim - 1)) < length
     n_missing = (is_missing & is_real_row).reshape(prediction.shape).sum(0)
-    fitted = jnp.where(seen.lacks_x, jnp.nan, prediction.reshape(data.y.shape))
+    summary = summary._replace(loss=summary.loss + objective.penalty(params), n_missing=n_missing)
+    mean = loss.response(Model(problem, seen.x)(params), own)
+    fitted = jnp.where(seen.lacks_x, jnp.nan, mean.reshape(data.y.shape))
     residuals = jnp.where(is_missing, jnp.nan, data.y - fitted)
-    resolution = jnp.sqrt(objective.eps) * (abs(loss) + jnp.sqrt(rss * objective.y_squared))
-    resolution += objective.eps * objective.y_squared
-    found = Details(fitted, residuals, Summary(loss, rss, tss, loglik, n_missing, resolution))
+    found = Details(fitted, residuals, at.weights, at.losses, summary)
+    return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found)
+
+
+@jax.jit
+def linearized(problem: Problem, params: Array) -> Local:
+    problem, params = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1)), params.T
+    objective = Orthogonal(problem)
+    prediction = objective.model(params)
+    terms = objective.terms(prediction, params)
+    rows = objective.rows(terms, params)[:, : (~objective.is_own).sum()]
+    mean = objective.loss_rule.response(prediction, objective.family_params(params))
+    predictions = (jnp.where(objective.observations.is_used, own, 0) for own in (prediction, mean))
+    found = Local(rows, -terms.residual, terms.root, *predictions)
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found)

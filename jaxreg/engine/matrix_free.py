@@ -27,7 +27,7 @@ class MatrixFree(Objective):
         gradient = self.gradient(params, lambda _: (prediction, backward))
         return Quadratic(
             params=params,
-            loss=terms.value.sum(0),
+            loss=terms.value.sum(0) + self.penalty(params),
             gradient=gradient,
             scale=jnp.zeros_like(params) if previous is None else previous.scale,
             is_free=self.is_free(params, gradient),
@@ -47,14 +47,15 @@ class MatrixFree(Objective):
             is_drawn = jnp.zeros(len(data.y), bool).at[rows].set(True)
             y = jnp.where(is_drawn.reshape(-1, *[1] * (data.y.ndim - 1)), data.y, jnp.nan)
             return MatrixFree(replace(problem, data=data._replace(y=y)))
-        y, sigma, weights = jax.tree.map(
-            lambda a: a[rows] if len(a) > 1 else a, (data.y, data.sigma, data.weights)
-        )
+        by_row = {
+            name: getattr(data, name) for name in ("y", "sigma", "weights", "clusters", "counts")
+        }
+        by_row = jax.tree.map(lambda a: a[rows] if len(a) > 1 else a, by_row)
         x = tuple(
             leaf if axes[0] is None else jnp.take(leaf, rows, axes[0])
             for leaf, axes in zip(data.x, structure.x_axes, strict=True)
         )
-        data = data._replace(y=y, x=x, sigma=sigma, weights=weights)
+        data = data._replace(x=x, **by_row)
         return MatrixFree(replace(problem, data=data, programs=problem.minibatch_programs))
 
     def _operator(self, here: Quadratic) -> tuple[Callable[..., Array], Callable[..., Array]]:

@@ -37,8 +37,17 @@ def axes_like(params: Array) -> Array:
 class Model:
     """Predictions are flat, (observations, lanes)."""
 
-    def __init__(self, problem: Problem, x: Sequence[Array]) -> None:
-        self._problem, self._x = problem, tuple(x)
+    def __init__(self, problem: Problem, x: Sequence[Array], whitened: Any = None) -> None:
+        self._problem, self._x, self._whitened = problem, tuple(x), whitened
+
+    def flat(self, params: Params) -> Array:
+        """All the parameters, with the fixed ones in their places."""
+        flat, fixed = jnp.asarray(params), self._problem.data.fixed
+        if (order := self._problem.structure.order) is None:
+            return flat
+        return jnp.vstack([flat, jnp.broadcast_to(fixed, (len(fixed), flat.shape[-1]))])[
+            order.value
+        ]
 
     def leaves(self, params: Params) -> tuple[list[Any], list[Any]]:
         """The model's parameter arrays, and the loss's."""
@@ -52,17 +61,15 @@ class Model:
             entries = [*params, *([] if fixed is None else fixed)]
             leaves = [Scalars(entries, order[a:b].reshape(shape)) for a, b, shape in spans]
         else:
-            flat = jnp.asarray(params)
-            lanes = flat.shape[-1]
-            if fixed is not None:
-                flat = jnp.vstack([flat, jnp.broadcast_to(fixed, (len(fixed), lanes))])[order]
-            leaves = [flat[a:b].reshape(*shape, lanes) for a, b, shape in spans]
+            flat = self.flat(params)
+            leaves = [flat[a:b].reshape(*shape, flat.shape[-1]) for a, b, shape in spans]
         return leaves[: len(structure.model_shapes)], leaves[len(structure.model_shapes) :]
 
     def __call__(self, params: Params) -> Array:
         y = self._problem.data.y
         (prediction,) = run_lanes(self._problem.programs.model, *self.leaves(params)[0], *self._x)
-        return jnp.broadcast_to(prediction, y.shape).reshape(-1, y.shape[-1])
+        prediction = jnp.broadcast_to(prediction, y.shape).reshape(-1, y.shape[-1])
+        return self._whitened(prediction) if self._whitened else prediction
 
     @functools.cached_property
     def modes(self) -> Modes:

@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.numerics import apply, inverse_or_zero, product, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
-from jaxreg.engine.linalg import column_sums
+from jaxreg.engine.linalg import column_sums, diagonal, orthogonalize, triangle
 from jaxreg.engine.model import Model, Params, axes_like, over_directions
 from jaxreg.engine.observations import Observations
+from jaxreg.engine.summary import typical_predictor
 from jaxreg.tracing.derivatives import pull, push
 from jaxreg.tracing.lanes import over_lanes, run_lanes
 from jaxreg.tracing.program import Program
@@ -45,18 +47,18 @@ class Objective(ABC):
         self.problem = problem
         self.loss_rule = problem.structure.loss.value
         self.observations = seen = Observations(problem)
-        self.model = Model(problem, seen.x)
+        self.model = Model(problem, seen.x, seen.whitened)
         data = problem.data
         self.lanes, self.dtype = data.y.shape[-1], data.y.dtype
         self.eps = float(jnp.finfo(self.dtype).eps)
         self.has_loss_params = bool(problem.structure.loss_shapes)
         self.is_scale_known = self.loss_rule.has_unit_scale or data.sigma is not None
-        self.start = self.clip(jnp.broadcast_to(data.start, (len(data.start), self.lanes)))
+        self._statistics = self.loss_rule.statistics(seen.y, seen.counts)
+        self.start = self._starting_point()
 
         is_bad, is_lane_bad = seen.faults()
         ones = jnp.ones_like(seen.y)
-        curvature = self._run(problem.programs.weight, seen.y, self.start)
-        squares = seen.weighted(curvature * seen.y**2, 2)
+        squares = seen.weighted(self._run(problem.programs.size, seen.y, self.start), 2)
         summed = [
             jnp.where(seen.is_used, ones, 0),
             seen.weighted(ones, 2),
@@ -68,6 +70,31 @@ class Objective(ABC):
         self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = sums
         underflows = (y_size > 0) & (y_size < math.sqrt(jnp.finfo(self.dtype).tiny / self.eps))
         self.is_bad = is_lane_bad | (bad_values > 0) | underflows | jnp.isinf(self.y_squared)
+
+    def _starting_point(self) -> Array:
+        seen, structure = self.observations, self.problem.structure
+        start = jnp.broadcast_to(
+            self.problem.data.start, (len(self.problem.data.start), self.lanes)
+        )
+        if structure.starts_at_mean:
+            weights = seen.weighted(jnp.ones_like(seen.y), 2)
+            level = typical_predictor(self.loss_rule, seen.y, weights, self.family_params(start))
+            level -= seen.weighted(self.model(start), 2).sum(0) / weights.sum(0)
+            start = start.at[0].set(jnp.where(jnp.isfinite(level), level / structure.intercept, 0))
+        return self.clip(start)
+
+    @property
+    def is_own(self) -> np.ndarray:
+        """Which of the estimated parameters are the loss's."""
+        structure, size = self.problem.structure, len(self.problem.data.start)
+        places = np.argsort(structure.order.value)[:size] if structure.order else np.arange(size)
+        return places >= sum(map(math.prod, structure.model_shapes))
+
+    def family_params(self, params: Array) -> dict[str, Array]:
+        """What a family's own methods take. Any other loss runs only through its programs."""
+        names = list(self.loss_rule.initial_params()) if self.loss_rule.is_family else []
+        own = self.model.flat(params)[-len(names) :] if names else []
+        return dict(zip(names, own, strict=True)) | self._statistics
 
     @abstractmethod
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
@@ -147,9 +174,12 @@ class Objective(ABC):
         estimate = here.misfit / jnp.maximum(self.n_obs - len(here.params), 1)
         return jnp.minimum(estimate, 1) if self.is_scale_known else estimate
 
+    def size(self, here: Quadratic) -> Array:
+        return self.y_squared + total((here.params * here.scale) ** 2)
+
     def rounding(self, here: Quadratic) -> Array:
         """The squared length of the rounding errors in the weighted predictions."""
-        return self.eps**2 * (self.y_squared + total((here.params * here.scale) ** 2))
+        return self.eps**2 * self.size(here)
 
     def resolution(self, here: Quadratic) -> Array:
         """A change in loss this small may be rounding."""
@@ -160,7 +190,8 @@ class Objective(ABC):
     def _run(self, program: Program, prediction: Array, params: Params) -> Array:
         shape = self.problem.data.y.shape
         shaped = (array.reshape(shape) for array in (prediction, self.observations.y))
-        (output,) = run_lanes(program, *shaped, *self.model.leaves(params)[1])
+        own = self.model.leaves(params)[1]
+        (output,) = run_lanes(program, *shaped, *own, *self._statistics.values())
         return jnp.broadcast_to(output, shape).reshape(prediction.shape)
 
     def values(self, prediction: Array, params: Params) -> Array:
@@ -182,19 +213,48 @@ class Objective(ABC):
         return Terms(seen.weighted(value, 2), seen.weighted(root), seen.weighted(residual))
 
     def loss(self, params: Array) -> Array:
-        return self.values(self.model(params), params).sum(0)
+        return self.values(self.model(params), params).sum(0) + self.penalty(params)
+
+    def penalty(self, params: Array) -> Any:
+        """What the loss has besides its observations: Firth's, half the information's log."""
+        if not self.loss_rule.firth:
+            return 0.0
+        rows = self.rows(self.terms(self.model(params), params), params)
+        columns = triangle(jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, 1), (0, 0))))
+        _, basis, is_kept = orthogonalize(columns, jnp.ones(params.shape, bool))
+        # In this basis the information is the identity, where two terms give both derivatives.
+        rows = product(rows, jnp.where(is_kept, basis, 0))
+        gram = product(jnp.swapaxes(rows, 0, 1), rows)
+        change = gram - lax.stop_gradient(gram)
+        level = total(jnp.log(jnp.where(is_kept, diagonal(basis), 1)))
+        return level - total(diagonal(change)) / 2 + (change**2).sum((0, 1)) / 4
+
+    def penalty_gradient(self, params: Array) -> Any:
+        if not self.loss_rule.firth:
+            return 0.0
+        value, backward = pull(self.penalty, params)
+        return backward(jnp.ones_like(value))
 
     def gradient(self, params: Array, pull_back: Any = None) -> Array:
         prediction, backward = (pull_back or self.model.pull_back)(params)
         values, to_inputs = pull(lambda inputs: self.values(*inputs), (prediction, params))
         slopes, direct = to_inputs(jnp.ones_like(values))
-        return backward(slopes) + direct
+        return backward(slopes) + direct + self.penalty_gradient(params)
 
-    def scores(self, params: Array) -> Array:
-        """Each observation's part in the gradient of the model's parameters."""
-        terms = self.terms(self.model(params), params)
-        slopes = (terms.root * terms.residual)[:, None]
-        return jnp.where(slopes == 0, 0, slopes * self.model.jacobian(params))
+    def rows(self, terms: Terms, params: Array) -> Array:
+        """The Jacobian, weighted by the root of each observation's curvature."""
+        jacobian = self.model.jacobian(params)
+        # An infinite slope, as of a root at zero, is left to the probes that examine a fit.
+        is_usable = self.observations.is_used[:, None] & ~jnp.isinf(jacobian)
+        return terms.root[:, None] * jnp.where(is_usable, jacobian, 0)
+
+    def direct_scores(self, prediction: Array, params: Array) -> Array:
+        """Each observation's part in the gradient of the loss's own parameters."""
+
+        def column(axis: Array) -> Array:
+            return push(lambda p: self.values(prediction, p), params, axis)[1]
+
+        return over_directions(column, axes_like(params))
 
     def hessian(self, here: Quadratic, basis: Array, *, linearized: bool = False) -> Array:
         """The loss's second derivatives along the columns of `basis`.

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
 from jaxreg.core.problem import Problem
 
@@ -19,9 +20,14 @@ class Observations:
     def __init__(self, problem: Problem) -> None:
         data, x_axes = problem.data, problem.structure.x_axes
         y, root_weights = data.y, None
-        if data.weights is not None:
-            root_weights = jnp.sqrt(jnp.where(data.weights > 0, data.weights, 1))
-            y = jnp.where(data.weights > 0, y, jnp.nan)
+        for factor in jax.tree.leaves((data.weights, data.counts)):
+            root = jnp.sqrt(jnp.where(factor > 0, factor, 1))
+            root_weights = root if root_weights is None else root_weights * root
+            y = jnp.where(factor > 0, y, jnp.nan)
+        self.clusters = None
+        if data.clusters is not None:
+            y = jnp.where(jnp.isnan(data.clusters), jnp.nan, y)
+            self.clusters = _flat(jnp.broadcast_to(data.clusters, y.shape))
         if data.sigma is not None:
             inverse = 1 / jnp.where(data.sigma > 0, data.sigma, 1)
             root_weights = inverse if root_weights is None else root_weights * inverse
@@ -34,6 +40,11 @@ class Observations:
             self.x = tuple(map(_filled, data.x, x_axes))
         self._problem = problem
         self._y = _flat(y)
+        self._whitener, self.log_scale = None, 0.0
+        if data.noise_cov is not None:
+            self._whitener = _whitener(data.noise_cov, self.is_used)
+            self.log_scale = jnp.log(jnp.diagonal(self._whitener)).sum(-1)
+            self._y = jnp.where(self.is_used, self.whitened(self._y), jnp.nan)
         self.root_weights = None
         if root_weights is not None:
             self.root_weights = _flat(
@@ -60,8 +71,19 @@ class Observations:
     def is_missing(self) -> Array:
         """In the shape of y. A zero weight removes an observation, but it is not missing."""
         data = self._problem.data
-        arrays = jax.tree.leaves((data.y, data.sigma, data.weights))
+        arrays = jax.tree.leaves((data.y, data.sigma, data.weights, data.clusters))
         return functools.reduce(operator.or_, map(jnp.isnan, arrays), self.lacks_x)
+
+    @property
+    def counts(self) -> Array:
+        counts = self._problem.data.counts
+        return jnp.where(self.is_used, 1 if counts is None else _flat(counts), 0 * self.y)
+
+    def whitened(self, values: Array) -> Array:
+        """`values` mixed so that the errors of `noise_cov` become independent."""
+        if self._whitener is None:
+            return values
+        return jnp.einsum("abl,bl->al", self._whitener, jnp.where(self.is_used, values, 0))
 
     def weighted(self, values: Array, power: int = 1) -> Array:
         """`values` times a power of the root weights, and zero where unused."""
@@ -79,11 +101,21 @@ class Observations:
         masks = [mask for mask in masks if mask is not False] + list(map(jnp.isnan, self.x))
         of_y = [mask for mask in masks if mask.shape == data.y.shape]
         others = [_flat(mask).any(0) for mask in masks if mask.shape != data.y.shape]
-        return _flat(functools.reduce(operator.or_, of_y)), functools.reduce(operator.or_, others)
+        return _flat(functools.reduce(operator.or_, of_y)), functools.reduce(
+            operator.or_, others, False
+        )
 
 
 def _flat(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
+
+
+def _whitener(noise_cov: Array, is_used: Array) -> Array:
+    """The inverse Cholesky factor over the observations in use, and the identity elsewhere."""
+    identity = jnp.eye(len(is_used), dtype=noise_cov.dtype)[..., None]
+    lower = jnp.linalg.cholesky(jnp.where(is_used & is_used[:, None], noise_cov, identity).T)
+    inverse = solve_triangular(lower, jnp.broadcast_to(identity.T, lower.shape), lower=True)
+    return jnp.moveaxis(inverse, 0, -1)
 
 
 def _along_y(mask: Array, axes: Sequence[int | None]) -> Array:

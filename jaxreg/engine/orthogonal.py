@@ -8,8 +8,8 @@ from jax import Array
 from jaxreg.core.numerics import apply, inverse_or_zero, norm, total
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import diagonal, eigen, orthogonalize, triangle
-from jaxreg.engine.model import axes_like, over_directions
-from jaxreg.engine.objective import Inspection, Objective, Terms
+from jaxreg.engine.model import axes_like
+from jaxreg.engine.objective import Inspection, Objective
 from jaxreg.tracing.derivatives import push
 
 
@@ -19,14 +19,19 @@ class Orthogonal(Objective):
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
         prediction = self.model(params)
         terms = self.terms(prediction, params)
-        columns = jnp.concatenate([self._rows(terms, params), terms.residual[:, None]], 1)
+        columns = jnp.concatenate([self.rows(terms, params), terms.residual[:, None]], 1)
         if self.has_loss_params:
             columns = jnp.vstack([columns, self._loss_rows(prediction, params)])
         root = triangle(columns)
+        if self.loss_rule.firth:  # the residual takes in the penalty's gradient
+            _, basis, is_kept = orthogonalize(root, jnp.ones(params.shape, bool))
+            basis = jnp.where(is_kept, basis, 0)
+            step = apply(basis, total(basis * self.penalty_gradient(params)[:, None]))
+            root = root.at[:, -1].add(apply(root[:, :-1], step))
         gradient = total(root[:, :-1] * root[:, -1:])
         return Quadratic(
             params=params,
-            loss=terms.value.sum(0),
+            loss=terms.value.sum(0) + self.penalty(params),
             gradient=gradient,
             scale=norm(root[:, :-1]),
             is_free=self.is_free(params, gradient),
@@ -34,22 +39,10 @@ class Orthogonal(Objective):
             curvature=root,
         )
 
-    def _rows(self, terms: Terms, params: Array) -> Array:
-        jacobian = self.model.jacobian(params)
-        # An infinite slope, as of a root at zero, is left to the probes that examine a fit.
-        is_usable = self.observations.is_used[:, None] & ~jnp.isinf(jacobian)
-        return terms.root[:, None] * jnp.where(is_usable, jacobian, 0)
-
-    def _direct_scores(self, prediction: Array, params: Array) -> Array:
-        def column(axis: Array) -> Array:
-            return push(lambda p: self.values(prediction, p), params, axis)[1]
-
-        return over_directions(column, axes_like(params))
-
     def _loss_rows(self, prediction: Array, params: Array) -> Array:
         """Rows whose products give the loss's own parameters their gradient and information."""
         root = self.observations.weighted(jnp.ones_like(prediction))[:, None]
-        scores = self._direct_scores(prediction, params)
+        scores = self.direct_scores(prediction, params)
         return jnp.concatenate([scores * inverse_or_zero(root), root], 1)
 
     def _solve(self, here: Quadratic, damping: Any, is_free: Array, shift: Array | None) -> Move:

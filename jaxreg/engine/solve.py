@@ -174,6 +174,5 @@ def _solution(
     objective: Objective, here: Quadratic, status: Array, steps: Array, found: Any
 ) -> Solution:
     n_obs = objective.n_obs.astype(jnp.int32)
-    return Solution(
-        here.params, status.astype(jnp.int8), steps, n_obs, here.loss, here.misfit, found
-    )
+    figures = here.loss, here.misfit, objective.size(here)
+    return Solution(here.params, status.astype(jnp.int8), steps, n_obs, *figures, found)

@@ -54,6 +54,8 @@ def is_table(value: Any) -> bool:
 
 
 def column_names(table: Any) -> list[Any]:
+    if isinstance(table, Mapping):
+        return list(table)
     return list(getattr(table, "column_names", table.columns))
 
 
@@ -61,6 +63,17 @@ def index_of(value: Any) -> Any:
     """The row labels of a pandas object, or None."""
     index = getattr(value, "index", None)
     return index if hasattr(index, "get_indexer") else None
+
+
+def first_index(tree: Any, length: int | None = None) -> Any:
+    """The row labels of the first pandas object in a tree, of those with `length` rows."""
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        found = (first_index(item, length) for item in (() if is_number_list(tree) else tree))
+        return next((index for index in found if index is not None), None)
+    index = index_of(tree)
+    return index if index is not None and length in (None, len(index)) else None
 
 
 def positions_of(wanted: Any, index: Any, name: str) -> Any:

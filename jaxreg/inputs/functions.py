@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxreg.core.problem import Programs
 from jaxreg.core.protocols import Loss
-from jaxreg.inputs.layout import Layout, Skeleton
-from jaxreg.losses import Poisson, SquaredError
+from jaxreg.inputs.layout import Layout, Skeleton, take_apart
 from jaxreg.tracing.fingerprint import Keyed
 from jaxreg.tracing.pointwise import is_pointwise
 from jaxreg.tracing.program import Program, trace
@@ -87,12 +86,12 @@ class Functions:
         shape = model.jaxpr.outvars[0].aval.shape
         if self._has_constant_loss:
             is_x64 = jax.config.jax_enable_x64
-            return Programs(model, *_trace_constant_loss(self._loss, shape, self._dtype, is_x64))
+            return Programs(model, *_trace_family(self._loss, shape, self._dtype, is_x64))
         return Programs(model, *_trace_loss(self._loss, self._loss_layout, shape, self._dtype))
 
     @property
     def _has_constant_loss(self) -> bool:
-        return type(self._loss) in (SquaredError, Poisson)
+        return self._loss.is_family
 
     def resized(
         self,
@@ -149,14 +148,16 @@ def call_model(model: Callable[[Any, Any], Any], params: Any, x: Any) -> jax.Arr
         return jnp.asarray(prediction)
 
 
-def _trace_loss(loss: Loss, layout: Layout | None, shape: Shape, dtype: np.dtype) -> list[Program]:
-    """The programs of the loss's value and of its weight."""
+def _trace_loss(loss: Loss, layout: Layout, shape: Shape, dtype: np.dtype) -> list[Program]:
+    """The programs of the loss's value, its weight and the size of y."""
+    count, statistics = len(layout.shapes), list(loss.statistics(*np.ones((2, 1))))
 
     def of_leaves(method: Any, prediction: Any, y: Any, *leaves: Any) -> jax.Array:
+        params = layout.skeleton.filled(leaves[:count])
+        if statistics:
+            params |= dict(zip(statistics, leaves[count:], strict=True))
         with explained("loss"):
-            value = jnp.asarray(
-                method(prediction, y, layout.skeleton.filled(leaves) if layout else {})
-            )
+            value = jnp.asarray(method(prediction, y, params))
         if value.shape != shape:
             raise ValueError(
                 f"loss must return one value for each observation, shape {shape}, but gives "
@@ -164,13 +165,16 @@ def _trace_loss(loss: Loss, layout: Layout | None, shape: Shape, dtype: np.dtype
             )
         return value.astype(dtype)
 
-    specs = [Spec(own, dtype) for own in (shape, shape, *(layout.shapes if layout else ()))]
-    return [trace(functools.partial(of_leaves, own), *specs) for own in (loss.value, loss.weight)]
+    specs = [Spec(own, dtype) for own in (shape, shape, *layout.shapes, *[()] * len(statistics))]
+    methods = loss.value, loss.weight, loss.squared_size
+    return [trace(functools.partial(of_leaves, own), *specs) for own in methods]
 
 
 @functools.lru_cache(maxsize=256)
-def _trace_constant_loss(loss: Loss, shape: Shape, dtype: np.dtype, is_x64: bool) -> list[Program]:
-    return _trace_loss(loss, None, shape, dtype)
+def _trace_family(loss: Loss, shape: Shape, dtype: np.dtype, is_x64: bool) -> list[Program]:
+    skeleton, named = take_apart(loss.initial_params())
+    layout = Layout(skeleton, [name for name, _ in named], [()] * len(named))
+    return _trace_loss(loss, layout, shape, dtype)
 
 
 def _with(shape: Shape, axis: int | None, size: int) -> Shape:

@@ -26,6 +26,7 @@ class Groups:
                 if len(columns) == 1
                 else np.unique(codes * len(values) + own, return_inverse=True)[1]
             )
+        self.codes = codes
         self.order = np.argsort(codes, kind="stable")
         self.lengths = np.bincount(codes)
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -33,7 +34,7 @@ class Groups:
         first, *others = self.columns.values()
         self.labels = first
         if others:
-            tuples = zip(*(column.tolist() for column in self.columns.values()), strict=True)
+            tuples = zip(*map(_items, self.columns.values()), strict=True)
             self.labels = np.fromiter(tuples, object, len(first))
 
     def positions(self, groups: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +55,28 @@ class Groups:
         return Feed(
             (*column.shape[:axis], length, *column.shape[axis + 1 :]), take, is_common=False
         )
+
+
+def _items(column: np.ndarray) -> list[Any]:
+    return (
+        list(column) if column.dtype.kind in "mM" else column.tolist()
+    )  # which makes dates numbers
+
+
+def cluster_codes(labels: Any) -> np.ndarray:
+    """A number for each label, and NaN for a missing one."""
+    is_mixed = isinstance(labels, list | tuple) and len(set(map(type, labels))) > 1
+    array = np.asarray(labels, object if is_mixed else None)
+    flat, codes = array.ravel(), np.full(array.size, np.nan)
+    if flat.dtype == object:
+        is_missing = np.array([is_null(item) or item != item for item in flat.tolist()], bool)
+    else:
+        is_missing = flat != flat
+    is_known = ~is_missing & ~np.ravel(np.ma.getmask(labels) if np.ma.isMA(labels) else False)
+    values, codes[is_known] = _factorized(flat[is_known], "cluster")
+    if len(values) < 2:
+        raise ValueError("cluster must give each observation a label, with at least two clusters.")
+    return codes.reshape(array.shape)
 
 
 def _columns(by: Any) -> dict[Any, Any]:
@@ -88,7 +111,7 @@ def _labels(column: Any, length: int) -> np.ndarray:
     return array
 
 
-def _factorized(column: np.ndarray) -> tuple[Any, np.ndarray]:
+def _factorized(column: np.ndarray, name: str = "by") -> tuple[Any, np.ndarray]:
     if column.dtype != object:
         return np.unique(column, return_inverse=True)
     items = column.tolist()
@@ -98,5 +121,7 @@ def _factorized(column: np.ndarray) -> tuple[Any, np.ndarray]:
     try:
         codes = {label: code for code, label in enumerate(sorted(distinct))}
     except TypeError as error:
-        raise TypeError("by mixes labels that cannot be sorted. Give them one type.") from error
+        raise TypeError(
+            f"{name} mixes labels that cannot be sorted. Give them one type."
+        ) from error
     return codes, np.fromiter(map(codes.__getitem__, items), np.int64, len(items))

@@ -9,9 +9,11 @@ from typing import Any, Literal, TypedDict
 import jax
 import numpy as np
 
+from jaxreg.core.covariance import KINDS
 from jaxreg.core.protocols import Loss, Optimizer
-from jaxreg.losses import PlainFunction, SquaredError
-from jaxreg.optimizers import LBFGS, GradientDescent, LevenbergMarquardt
+from jaxreg.losses.box_cox import BoxCox
+from jaxreg.losses.general import PlainFunction, SquaredError
+from jaxreg.optimizers import LBFGS, GaussNewton, GradientDescent, LevenbergMarquardt
 
 SECOND_ORDER_STEPS = 2000
 FIRST_ORDER_STEPS = 20_000
@@ -26,6 +28,9 @@ class Options(TypedDict, total=False):
     weights: Any
     bounds: Any
     fixed: Any
+    noise_cov: Any
+    covariance: str | None
+    cluster: Any
     tol: float | None
     max_iter: int | None
     batch_size: int | None
@@ -39,6 +44,7 @@ class Settings:
     loss: Loss
     optimizer: Any  # an Optimizer, or an optax transformation
     is_first_order: bool
+    covariance: str | None
     tol: Any
     max_iter: Any
     batch_size: int | None
@@ -47,7 +53,7 @@ class Settings:
     raises: bool
 
 
-def read_options(options: Options, *, is_batch: bool, is_traced: bool) -> Settings:
+def read_options(options: Options, *, is_batch: bool, is_traced: bool, is_linear: bool) -> Settings:
     for name in options.keys() - Options.__annotations__.keys():
         close = difflib.get_close_matches(name, Options.__annotations__, 1)
         hint = (
@@ -57,6 +63,9 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool) -> Settin
         )
         raise TypeError(f"{'fit_batch' if is_batch else 'fit'} has no option {name!r}. {hint}")
     loss, optimizer = _loss(options.get("loss")), _optimizer(options.get("optimizer"))
+    is_convex = is_linear and loss.is_family and not (loss.firth or loss.initial_params())
+    if is_convex and options.get("optimizer") is None and options.get("bounds") is None:
+        optimizer = GaussNewton()  # one step for least squares, and the usual ones for a GLM
     is_first_order = getattr(optimizer, "curvature", "none") == "none"
     if options.get("sigma") is not None and not loss.is_least_squares:
         raise ValueError(
@@ -71,6 +80,11 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool) -> Settin
                 f"batch_size has no meaning with {optimizer!r}, which compares losses on all the "
                 "data. Use an optax optimizer, or GradientDescent with a learning_rate."
             )
+        if loss.firth or options.get("noise_cov") is not None or isinstance(loss, BoxCox):
+            raise ValueError(
+                "batch_size has no meaning with Firth's penalty, BoxCox or noise_cov, which tie "
+                "all the observations together."
+            )
     elif options.get("seed") is not None:
         raise ValueError("seed only draws minibatches, so it needs batch_size.")
     on_failure = options.get("on_failure", "return" if is_batch else "raise")
@@ -84,13 +98,37 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool) -> Settin
         loss=loss,
         optimizer=optimizer,
         is_first_order=is_first_order,
-        tol=_number(options, "tol", 1e-3 if is_batch else 0.0, kind=numbers.Real),
+        covariance=_covariance(options, loss),
+        tol=_number(
+            options, "tol", (1e-7 if is_linear else 1e-3) if is_batch else 0.0, kind=numbers.Real
+        ),
         max_iter=_number(options, "max_iter", steps),
         batch_size=batch_size,
         seed=_number(options, "seed", 0),
         dtype=_dtype(options.get("dtype"), is_traced),
         raises=on_failure == "raise" and not is_traced,
     )
+
+
+def _covariance(options: Options, loss: Loss) -> str | None:
+    kind = options.get("covariance")
+    if kind is not None and not (isinstance(kind, str) and kind in KINDS):
+        raise ValueError(f"covariance must be one of {', '.join(map(repr, KINDS))}, not {kind!r}.")
+    if kind == "quasi" and loss.information != "expected":
+        raise ValueError(
+            f'covariance="quasi" has no meaning with {loss!r}, which has no variance function. '
+            'Use "HC1".'
+        )
+    if options.get("noise_cov") is not None:
+        if not loss.is_least_squares:
+            raise ValueError(f"noise_cov is for squared error, and has no meaning with {loss!r}.")
+        if options.get("sigma") is not None or options.get("weights") is not None:
+            raise ValueError("noise_cov replaces sigma and weights. Put them in its diagonal.")
+    if options.get("cluster") is None:
+        return kind
+    if kind not in (None, "HC1"):
+        raise ValueError(f"cluster has its own covariance, with the HC1 correction, not {kind!r}.")
+    return "cluster"
 
 
 def _loss(loss: Any) -> Loss:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import DictKey
 
 from jaxreg.core.numerics import namespace
+from jaxreg.core.protocols import Loss
 from jaxreg.inputs.arrays import Each, as_floats, index_of, squeezed
 from jaxreg.inputs.batch import Feed, common, feed_of
 from jaxreg.inputs.layout import Layout, Span, is_number, joined, take_apart
@@ -23,7 +24,7 @@ class Parameters:
     def __init__(
         self,
         init: Any,
-        loss_init: Any,
+        loss: Loss,
         bounds: Any,
         fixed: Any,
         *,
@@ -33,7 +34,9 @@ class Parameters:
     ) -> None:
         self._read, self._batch_shape, self._dtype = read, batch_shape, dtype
         self.layout, starts = read_layout(init, "init", read, batch_shape)
-        self.loss_layout, loss_starts = read_layout(loss_init, "the loss's init", read, batch_shape)
+        self.loss_layout, loss_starts = read_layout(
+            loss.initial_params(), "the loss's init", read, batch_shape
+        )
         if not self.layout.size:
             raise ValueError("init has no numbers in it. Give each parameter a starting value.")
         self.size = self.layout.size + self.loss_layout.size
@@ -53,6 +56,9 @@ class Parameters:
         self.fixed = self._vector(held, np.nan, self.is_fixed) if held else None
         self.order = np.argsort(np.argsort(self.is_fixed, kind="stable")) if held else None
         lower, upper = self._bounds(bounds)
+        if loss.least_params is not None and self.loss_layout.size:
+            least = common(np.asarray(loss.least_params))
+            lower.insert(0, (Span(self.layout.size, self.size, None), least))
         self.lower = self._vector(lower, -np.inf, free) if lower or upper else None
         self.upper = self._vector(upper, np.inf, free) if lower or upper else None
         if self.fixed is not None and self.lower is not None:

@@ -1,8 +1,9 @@
 """From a request to the validated problems that the engine solves."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,9 @@ from jaxreg.inputs.functions import Functions, Shape, Spec
 from jaxreg.inputs.parameters import Parameters, read_layout
 from jaxreg.inputs.predictors import Predictors
 from jaxreg.inputs.request import Request, read_parameter
+from jaxreg.losses.linked import Linked
 from jaxreg.optimizers.optax_adapter import OptaxAdapter
+from jaxreg.runtime.routes import goes_one_by_one
 from jaxreg.tracing.fingerprint import Keyed, by_attributes, freeze
 
 MOST_PARAMETERS = 2000  # for anything that forms a Jacobian or a covariance
@@ -46,8 +49,8 @@ class Plan:
         self.is_complex = np.iscomplexobj(request.y)
         programs = self._find_reading()
         self.parameters = Parameters(
-            request.init,
-            request.settings.loss.initial_params(),
+            self._init,
+            request.loss,
             request.bounds,
             request.fixed,
             read=read_parameter,
@@ -58,6 +61,13 @@ class Plan:
         is_regular = request.groups is None
         self.parts = (
             [self._regular_part(programs)] if is_regular else list(self._group_parts(programs))
+        )
+
+    def is_model_unchanged(self) -> bool:
+        again, model = self._functions.trace_model(*self._traced_at), self._model
+        # A model with a callback has a new key at each trace.
+        return model.is_opaque or (
+            again.code == model.code and freeze(again.constants) == freeze(model.constants)
         )
 
     def _find_reading(self) -> Programs:
@@ -86,20 +96,26 @@ class Plan:
                 groups.labels.shape,
                 (int(groups.lengths.max()), *y_shape[1:]),
             )
+        x = self._x_feeds(y_shape[0])
+        self._init = request.init
+        if request.linear is not None:
+            self._init = _linear_init(
+                request.linear.zeros([feed.shape for feed in x]), request.init
+            )
         layouts = [
             read_layout(tree, "init", read_parameter, self.batch_shape)[0]
-            for tree in (request.init, request.settings.loss.initial_params())
+            for tree in (self._init, request.loss.initial_params())
         ]
         self._functions = Functions(
-            request.model,
-            request.settings.loss,
+            request.predictor,
+            request.loss,
             (layouts[0], layouts[1]),
             predictors.skeleton,
             self._dtype,
             self.is_complex,
         )
-        x = self._x_feeds(y_shape[0])
-        model = self._functions.trace_model(self._specs(x), shapes.dataset_shape(y_shape, ranks))
+        self._traced_at = self._specs(x), shapes.dataset_shape(y_shape, ranks)
+        self._model = model = self._functions.trace_model(*self._traced_at)
         self.shape: Shape = model.jaxpr.outvars[0].aval.shape[: -1 if self.is_complex else None]
         if groups is None:
             self.batch_shape = y_shape[: len(y_shape) - len(self.shape)]
@@ -137,11 +153,18 @@ class Plan:
         x, y = self._x_feeds(0), self._as_observed(per_dataset(request.y, self.batch_shape))
         noise = [
             None if value is None else shapes.noise_feed(value, name, self.batch_shape, shape)
-            for name, value in (("sigma", request.sigma), ("weights", request.weights))
+            for name, value in (
+                ("sigma", request.sigma),
+                ("weights", request.weights),
+                ("cluster", request.cluster),
+            )
         ]
         length = shapes.bucket(shape[0], is_batch=request.is_batch)
         # Adding rows to a small image would cost more than compiling for its size.
         pads = not request.is_traced and (len(shape) == 1 or shape[0] >= 32) and length != shape[0]
+        sizes = math.prod(self.batch_shape), math.prod(shape), self.parameters.size
+        pads &= request.noise_cov is None
+        pads &= not (request.is_direct and goes_one_by_one(request.loss, *sizes))
         x_axes = self._x_axes(programs, x, shape)
         if pads and (found := self._pointwise(programs, x, shape, 0, length)):
             programs, axes = found
@@ -169,6 +192,7 @@ class Plan:
             noise = [
                 self._group_noise(request.sigma, "sigma", length),
                 self._group_noise(request.weights, "weights", length),
+                self._group_noise(request.cluster, "cluster", length),
             ]
             problem = self._problem(functions.with_loss(model), x, y, noise, x_axes, datasets)
             yield Part(problem, datasets, len(datasets))
@@ -195,13 +219,18 @@ class Plan:
                 return other, axes
         return None
 
+    @functools.cached_property
+    def _is_x_clean(self) -> bool:
+        """Whether x is known to be finite, from one quick pass."""
+        arrays = [getattr(leaf, "value", leaf) for leaf in self.predictors.leaves]
+        with np.errstate(all="ignore"):
+            return all(namespace(a) is np and np.isfinite(a.sum()) for a in arrays)
+
     def _x_axes(
         self, programs: Programs, x: Sequence[Feed], shape: Shape, known: Axes | None = None
     ) -> tuple[Axes, ...] | None:
         """`Structure.x_axes`, where it is needed."""
-        arrays = [getattr(leaf, "value", leaf) for leaf in self.predictors.leaves]
-        may_lack = any(namespace(a) is jnp or np.isnan(a.min(initial=0)) for a in arrays)
-        if not may_lack and self._request.settings.batch_size is None:
+        if self._is_x_clean and self._request.settings.batch_size is None:
             return None
         by_y_axis = []
         for y_axis, size in enumerate(shape):
@@ -230,10 +259,19 @@ class Plan:
     ) -> Problem:
         request, settings, own = self._request, self._request.settings, self.parameters
         dtype, pair = self._dtype, (1,) * self.is_complex
-        sigma, weights = (
+        sigma, weights, clusters = (
             f and f.map(lambda a: as_floats(a, dtype)).reshape(f.shape + pair) for f in noise
         )
-        feeds = Data(y, tuple(x), sigma, weights, own.start, own.lower, own.upper, own.fixed)
+        feeds = Data(
+            y, tuple(x), sigma, weights, own.start, own.lower, own.upper, own.fixed, clusters
+        )
+        if (matrix := request.noise_cov) is not None:
+            if matrix.shape != (size := math.prod(y.shape), size):
+                raise ValueError(
+                    f"noise_cov has shape {matrix.shape}, but needs a row and a column for each "
+                    f"of the {size} observations."
+                )
+            feeds = feeds._replace(noise_cov=common(as_floats(matrix, dtype)))
         if datasets is not None:
             feeds = jax.tree.map(lambda feed: feed.subset(datasets), feeds)
         minibatch_programs = None
@@ -247,10 +285,15 @@ class Plan:
                 programs, self._specs(x), rows, 0, settings.batch_size
             )
         sizes = own.start.shape[0], own.start.shape[0] * math.prod(y.shape)
-        if not settings.is_first_order:
+        if request.is_direct:
+            check_jacobian_size(sizes[0], 0, "A direct solution")
+        elif not settings.is_first_order:
             check_jacobian_size(*sizes, f"optimizer={settings.optimizer!r}")
+        intercept = (
+            float(request.linear.intercept) if request.linear and not own.is_fixed[0] else 0.0
+        )
         structure = Structure(
-            loss=_keyed_loss(settings.loss),
+            loss=_keyed_loss(request.loss),
             optimizer=self._optimizer,
             model_shapes=own.layout.shapes,
             loss_shapes=own.loss_layout.shapes,
@@ -259,6 +302,10 @@ class Plan:
             batch_size=settings.batch_size,
             wants_errors=not settings.is_first_order
             or (sizes[0] <= _UNASKED_PARAMETERS and sizes[1] <= _UNASKED_JACOBIAN_ENTRIES),
+            covariance=settings.covariance,
+            is_linear=request.linear is not None,
+            intercept=intercept,
+            starts_at_mean=bool(intercept) and request.init is None,
         )
         xp = jnp if request.is_traced else np
         counts = (xp.asarray(value, np.int32) for value in (settings.max_iter, settings.seed))
@@ -277,7 +324,7 @@ class Plan:
             )
             return array if isinstance(array, np.ndarray) else np.empty((0, *feed.shape))
 
-        data = jax.tree.map(to_check, feeds)
+        data = jax.tree.map(to_check, feeds._replace(x=()) if self._is_x_clean else feeds)
         for mask, complaint in data.faults(self._request.settings.loss):
             if np.any(mask):
                 raise ValueError(complaint)
@@ -325,6 +372,26 @@ def _as_pairs(y: Any) -> Any:
     return xp.where(xp.isnan(y)[..., None], np.nan, xp.stack([y.real, y.imag], -1))
 
 
+def _linear_init(zeros: dict[str, Any], init: Any) -> dict[str, Any]:
+    """The user's start, in the model's order, with zeros for what it leaves out."""
+    if init is None:
+        return zeros
+    if not isinstance(init, Mapping) or not init.keys() <= zeros.keys():
+        raise ValueError(f"init must be left out, or be a dict with keys among {list(zeros)}.")
+    start = dict(zeros)
+    for name, value in init.items():
+        own, shape = read_parameter(value, "init"), np.shape(zeros[name])
+        given = (
+            own.value.shape[own.value.ndim - len(shape) :] if isinstance(own, Each) else own.shape
+        )
+        if given != shape and (given or isinstance(own, Each)):
+            raise ValueError(f"init gives shape {given} for {name!r}, which needs shape {shape}.")
+        start[name] = own if isinstance(own, Each) else own + zeros[name]
+    return start
+
+
 def _keyed_loss(loss: Loss) -> Keyed[Loss]:
-    """The loss's program has its own key, and only `rejects` can read its attributes."""
+    """The loss's program has its own key, and only a family's methods read its attributes."""
+    if isinstance(loss, Linked):
+        return Keyed(loss, (_keyed_loss(loss.base), loss.name))
     return Keyed(loss, type(loss)) if type(loss).rejects is Loss.rejects else by_attributes(loss)

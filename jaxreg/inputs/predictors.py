@@ -1,12 +1,13 @@
 """`x`, any tree of arrays and tables, as the model is to see it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxreg.core.numerics import namespace
 from jaxreg.inputs.arrays import Each, as_floats, column_names, is_number_list, is_table
 from jaxreg.inputs.layout import Skeleton, is_number, take_apart
 
@@ -44,8 +45,12 @@ class Predictors(NamedTuple):
         return self._replace(leaves=leaves)
 
 
-def readings(x: Any, read: Callable[[Any, str], Any]) -> Iterator[Predictors]:
+def readings(x: Any, read: Callable[[Any, str], Any], *, is_matrix: bool) -> Iterator[Predictors]:
     """The readings of `x`, likeliest first: floats before integers, columns before a matrix."""
+    if is_matrix:
+        names = tuple(column_names(x)) if _has_columns(x) else None
+        yield read_predictors(x, Style(matrix_columns=names), read)
+        return
     found = [read_predictors(x, Style(), read)]
     if is_table(x) and len(found[0].leaves) == len(names := tuple(column_names(x))):
         found.append(read_predictors(x, Style(matrix_columns=names), read))
@@ -58,10 +63,13 @@ def readings(x: Any, read: Callable[[Any, str], Any]) -> Iterator[Predictors]:
 
 def read_predictors(x: Any, style: Style, read: Callable[[Any, str], Any]) -> Predictors:
     """`read(value, name)` turns each leaf into an array."""
-    if style.matrix_columns is not None and is_table(x):
+    if style.matrix_columns is not None and _has_columns(x):
         if absent := [name for name in style.matrix_columns if name not in column_names(x)]:
             raise ValueError(f"x has no column {absent[0]!r}, which it had in the fit.")
-        x = np.stack([read(x[name], f"x[{name!r}]") for name in style.matrix_columns], 1)
+        columns = [read(x[name], f"x[{name!r}]") for name in style.matrix_columns]
+        if any(column.shape != columns[0].shape[:1] for column in columns):
+            raise ValueError("x must have columns of one length, each with a name of its own.")
+        x = namespace(*columns).stack(columns).T
 
     def convert(leaf: Any) -> Any:
         if is_table(leaf):
@@ -71,6 +79,10 @@ def read_predictors(x: Any, style: Style, read: Callable[[Any, str], Any]) -> Pr
 
     skeleton, named = take_apart(jax.tree.map(convert, x, is_leaf=is_number_list))
     return Predictors(skeleton, [leaf for _, leaf in named], style)
+
+
+def _has_columns(x: Any) -> bool:
+    return is_table(x) or isinstance(x, Mapping)
 
 
 def _column(column: Any, read: Callable[[Any, str], Any], name: str) -> Any:

@@ -7,10 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.inputs.arrays import Each, aligned, as_array, as_real_array, index_of, is_table
-from jaxreg.inputs.groups import Groups
+from jaxreg.core.linear import LinearModel
+from jaxreg.inputs.arrays import (
+    Each,
+    aligned,
+    as_array,
+    as_real_array,
+    first_index,
+    index_of,
+    is_table,
+)
+from jaxreg.inputs.groups import Groups, cluster_codes
 from jaxreg.inputs.options import Options, read_options
 from jaxreg.inputs.predictors import readings
+from jaxreg.losses.box_cox import BoxCox, LinearBoxCox
+from jaxreg.losses.linked import linked
 
 _COPIED_BYTES = 2**20  # larger arrays are kept by reference
 
@@ -29,14 +40,29 @@ class Request:
         by: Any = None,
     ) -> None:
         _check_model(model)
-        if init is None:
+        self.linear = model if isinstance(model, LinearModel) else None
+        if init is None and self.linear is None:
             raise TypeError('init is needed: give starting values, such as {"a": 1.0, "k": 1.0}.')
         if by is not None and is_traced:
             raise ValueError(
                 "by needs concrete labels, so it cannot be used under jit, vmap or grad."
             )
         self.model, self.is_batch, self.is_traced = model, is_batch, is_traced
-        self.settings = read_options(options, is_batch=is_batch, is_traced=is_traced)
+        self.settings = read_options(
+            options, is_batch=is_batch, is_traced=is_traced, is_linear=self.linear is not None
+        )
+        # What is fitted: a linear model's link goes with the loss, which can then be exact.
+        self.predictor, self.loss = model, self.settings.loss
+        if self.linear is not None:
+            self.predictor, self.loss = self.linear.predictor, linked(self.loss, self.linear.link)
+        self.is_direct = (
+            self.linear is not None
+            and self.loss.is_family
+            and (isinstance(self.loss, LinearBoxCox) or not isinstance(self.settings.loss, BoxCox))
+            and not is_traced
+            and options.get("optimizer") is None
+            and options.get("bounds") is None
+        )
         self.y = _kept(as_array(y.value if isinstance(y, Each) else y, "y", keep_mask=True))
         if not self.y.size:
             raise ValueError(f"y is empty: it has shape {self.y.shape}.")
@@ -44,19 +70,29 @@ class Request:
             self.y = self.y[None]
         if np.iscomplexobj(self.y) and self.settings.loss.requirement:
             raise ValueError(f"y must be {self.settings.loss.requirement}, and so real.")
+        if np.iscomplexobj(self.y) and (self.linear or options.get("noise_cov") is not None):
+            raise ValueError("y must be real for a linear model, and with noise_cov.")
 
-        self.groups = None if by is None else Groups(by, len(self.y), index_of(y))
-        # The labels of the observations and of the datasets, where y or by has any.
-        self._row_index = index_of(y)
+        # The labels of the observations and of the datasets, where any input has them.
+        others = [options.get(name) for name in ("sigma", "weights", "cluster")]
+        self._row_index = first_index([y, x, by, others], len(self.y))
+        self.groups = None if by is None else Groups(by, len(self.y), self._row_index)
         self.dataset_index: Any = None
         if self.groups is not None:
             self.dataset_index = self.groups.labels
         elif is_batch:
             self._row_index, self.dataset_index = None, index_of(y)
+            if index_of(y) is None:
+                self._row_index = first_index([x, others], self.y.shape[-1])
         self._columns = y.columns if is_table(y) and index_of(y) is not None else None
 
         self.each_values: list[Each] = []
-        self.x_readings = list(readings(x, self.read_x))
+        is_matrix = self.linear is not None and self.linear.takes_matrix
+        self.x_readings = list(readings(x, self.read_x, is_matrix=is_matrix))
+        self.cluster = self._read_cluster(options.get("cluster"))
+        self.noise_cov = self._read_noise_cov(options.get("noise_cov"))
+        if index_of(init) is not None and all(isinstance(name, str) for name in init.index):
+            init = dict(init.items())
         self.sigma, self.weights = (
             self._read_noise(options.get(n), n) for n in ("sigma", "weights")
         )
@@ -80,6 +116,28 @@ class Request:
         if value is None or isinstance(value, Each):
             return self._read_each(value, name)
         return _kept(as_real_array(self._matched(value, name), name))
+
+    def _read_cluster(self, labels: Any) -> Any:
+        if labels is None or isinstance(labels, jax.core.Tracer):
+            return labels
+        if isinstance(labels, str):
+            raise TypeError(f"cluster must be the labels themselves, such as table[{labels!r}].")
+        if isinstance(labels, Each):
+            return self._read_each(labels, "cluster", lambda own, _: cluster_codes(own))
+        return cluster_codes(self._matched(labels, "cluster"))
+
+    def _read_noise_cov(self, matrix: Any) -> Any:
+        if matrix is None:
+            return None
+        if self.groups is not None or (self.linear and not self.loss.is_least_squares):
+            raise ValueError("noise_cov cannot be used with by, or with a link.")
+        if is_table(matrix) and index_of(matrix) is not None:
+            index = self._columns if self.is_batch else self._row_index
+            matrix = aligned(aligned(matrix, index, "noise_cov").T, index, "noise_cov")
+        matrix = _kept(as_real_array(matrix, "noise_cov"))
+        if isinstance(matrix, np.ndarray) and not _is_covariance(matrix.astype(float)):
+            raise ValueError("noise_cov must be a finite, symmetric, positive definite matrix.")
+        return matrix
 
     def _matched(self, value: Any, name: str) -> Any:
         """A labelled value in the order of y's labels."""
@@ -133,6 +191,17 @@ def _check_model(model: Any) -> None:
                 "model must take two arguments, as model(params, x), with all its parameters in "
                 f"the first, but it takes {inspect.signature(model)}."
             ) from None
+
+
+def _is_covariance(matrix: np.ndarray) -> bool:
+    if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or not np.isfinite(matrix).all():
+        return False
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    roots = np.sqrt(matrix.diagonal())
+    return bool((abs(matrix - matrix.T) <= 1e-6 * roots * roots[:, None]).all())
 
 
 def _is_dict(node: Any) -> bool:

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from jaxreg.core.status import Status
+from jaxreg.losses.box_cox import BoxCox
 from jaxreg.results import prediction, report, tables
 from jaxreg.results.flat import Flat
+from jaxreg.results.overall import FTest, overall_test
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +40,7 @@ class Fit:
     @property
     def loss_params(self) -> Any:
         """What the loss estimated besides."""
-        return self._flat.job.loss_layout.tree(self._flat.params[..., self._flat.job.layout.size :])
+        return self._flat.job.settings.loss.reported_params(self._flat.loss_params)
 
     @property
     def names(self) -> list[str]:
@@ -92,6 +94,8 @@ class Fit:
     @property
     def message(self) -> Any:
         """The cause and the remedy; in a batch, an array of them."""
+        if self._is_plain and self.status == Status.UNBOUNDED:
+            return self._flat.job.separation(int(self._flat.rows)) or self.status.message
         messages = np.array([status.message for status in Status], object)
         return messages[np.asarray(self._flat.solution.status)]
 
@@ -124,8 +128,16 @@ class Fit:
 
     @property
     def deviance(self) -> Any:
-        """Twice the summed loss: the residual sum of squares, or the Poisson deviance."""
-        return self._flat.if_usable(2 * self._flat.solution.loss)
+        """Twice the summed loss, from a perfect fit: for least squares, the `rss`."""
+        flat = self._flat
+        is_twice = not (flat.job.loss_layout.size or flat.job.settings.loss.firth)
+        return flat.if_usable(2 * flat.solution.loss if is_twice else flat.summary.deviance)
+
+    @property
+    def null_deviance(self) -> Any:
+        """The deviance of a constant; of a linear model's intercept, if any, and offset."""
+        is_known = self._flat.job.settings.loss.is_family
+        return self._flat.if_usable(self._flat.summary.null_deviance * (1 if is_known else np.nan))
 
     @property
     def rss(self) -> Any:
@@ -135,17 +147,17 @@ class Fit:
 
     @property
     def scale(self) -> Any:
-        """The noise's standard deviation at unit weight, or 1 where the loss or `sigma` sets it."""
-        xp = self._flat.xp
-        if self._flat.job.is_scale_known:
-            return self._flat.if_usable(xp.ones_like(self._flat.solution.loss))
-        dof = xp.asarray(self.dof, self._flat.solution.loss.dtype)
-        return xp.sqrt(self.rss / xp.where(dof > 0, dof, np.nan))[()]
+        """The root of the Pearson dispersion, or 1 where the loss or `sigma` sets it."""
+        flat = self._flat
+        unit = flat.summary.noise_unit if isinstance(flat.job.settings.loss, BoxCox) else 1
+        return (flat.xp.sqrt(flat.dispersion) * unit)[()]
 
     @property
     def loglik(self) -> Any:
-        """The log-likelihood; NaN for a loss that is no likelihood."""
-        return self._flat.if_usable(self._flat.summary.loglik)
+        """The log-likelihood; NaN for a loss that is no likelihood, or only a quasi-likelihood."""
+        job = self._flat.job
+        is_quasi = job.settings.loss.has_unit_scale and not job.is_scale_known
+        return self._flat.if_usable(self._flat.summary.loglik * (np.nan if is_quasi else 1))
 
     @property
     def aic(self) -> Any:
@@ -160,9 +172,21 @@ class Fit:
 
     @property
     def r2(self) -> Any:
-        """The share of the weighted variance about the mean that the model explains."""
-        tss = self._flat.summary.tss
-        return (1 - self.rss / self._flat.xp.where(tss > 0, tss, np.nan))[()]
+        """The share of the null deviance that the model explains; for least squares, R²."""
+        whole = self._flat.summary.null_deviance
+        left = self.deviance if self._flat.job.settings.loss.is_family else self.rss
+        return (1 - left / self._flat.xp.where(whole > 0, whole, np.nan))[()]
+
+    @property
+    def adjusted_r2(self) -> Any:
+        """`r2`, less what the parameters would explain of pure noise."""
+        dof = self._flat.xp.where(self.dof > 0, self.dof, np.nan)
+        return (1 - (1 - self.r2) * (self.n_obs - self._flat.job.has_constant) / dof)[()]
+
+    @property
+    def f_test(self) -> FTest:
+        """The overall test against the null model of `null_deviance`, with the fit's covariance."""
+        return overall_test(self._flat, self.null_deviance - self.deviance)
 
     # Predictions
 

@@ -10,7 +10,8 @@ import numpy as np
 from jaxreg.core.numerics import namespace, special
 from jaxreg.core.problem import Errors, Role, Solution
 from jaxreg.core.status import Status
-from jaxreg.engine.details import Details, Summary
+from jaxreg.engine.details import Details
+from jaxreg.engine.summary import Summary
 from jaxreg.results.job import Job
 
 
@@ -51,43 +52,68 @@ class Flat:
 
     @property
     def last_params(self) -> Any:
-        return self._spread(self.solution.params, self.held)
+        return self.spread(self.solution.params, self.held)
+
+    @functools.cached_property
+    def estimates(self) -> Any:
+        """The estimated parameters, with a collinear column that is dropped at zero."""
+        params, xp = self.solution.params, self.xp
+        if not self.job.drops_collinear:
+            return params
+        _, basis, roles, _ = self.errors
+        is_dropped = roles == Role.REDUNDANT.value
+        if xp is np and not params[is_dropped].any():
+            return params
+        shares = xp.where(
+            is_dropped, params / xp.where(is_dropped, xp.diagonal(basis, 0, -2, -1), 1), 0
+        )
+        return params - (xp.where(is_dropped[..., None, :], basis, 0) * shares[..., None, :]).sum(
+            -1
+        )
 
     @functools.cached_property
     def params(self) -> Any:
-        return self.if_usable(self.last_params)
+        estimates = self.estimates
+        if self.job.drops_collinear:
+            estimates = self.xp.where(self.errors.roles == Role.REDUNDANT.value, np.nan, estimates)
+        return self.if_usable(self.spread(estimates, self.held))
+
+    @property
+    def loss_params(self) -> Any:
+        """As the loss's methods take them."""
+        return self.job.loss_layout.tree(self.params[..., self.job.layout.size :])
 
     @functools.cached_property
     def stderr(self) -> Any:
-        return self.if_usable(self._spread(self.errors.stderr, 0))
+        return self.if_usable(self.spread(self.errors.stderr, 0))
 
     @property
     def cov(self) -> Any:
-        xp, (stderr, basis, roles) = self.xp, self.errors
+        xp, (stderr, basis, roles, _) = self.xp, self.errors
         root = xp.where((roles == Role.REDUNDANT.value)[..., None, :], 0, basis)
         is_odd = roles != Role.IDENTIFIED.value
         cov = root @ xp.swapaxes(root, -1, -2)
         cov = xp.where(is_odd[..., None] | is_odd[..., None, :], np.nan, cov)
         cov = xp.where(np.eye(cov.shape[-1], dtype=bool), stderr[..., None] ** 2, cov)
-        return self.if_usable(self._spread(xp.swapaxes(self._spread(cov, 0), -1, -2), 0))
+        return self.if_usable(self.spread(xp.swapaxes(self.spread(cov, 0), -1, -2), 0))
 
     @property
     def identified(self) -> Any:
         roles = self.errors.roles
         is_identified = (roles == Role.IDENTIFIED.value) | (roles == Role.AT_BOUND.value)
-        return self.if_usable(self._spread(is_identified, True), False)
+        return self.if_usable(self.spread(is_identified, True), False)
 
     @property
     def at_bound(self) -> Any:
-        return self.if_usable(self._spread(self.errors.roles == Role.AT_BOUND.value, False), False)
+        return self.if_usable(self.spread(self.errors.roles == Role.AT_BOUND.value, False), False)
 
     @property
     def pvalues(self) -> Any:
         with np.errstate(all="ignore"):
-            ratio = abs(self.solution.params / self.errors.stderr)
+            ratio = abs(self.estimates / self.errors.stderr)
         is_tested = self.errors.roles == Role.IDENTIFIED.value
-        tail = special("stdtr", self._test_dof[..., None], -ratio)
-        return self.if_usable(self._spread(self.xp.where(is_tested, 2 * tail, np.nan), np.nan))
+        tail = special("stdtr", self.test_dof[..., None], -ratio)
+        return self.if_usable(self.spread(self.xp.where(is_tested, 2 * tail, np.nan), np.nan))
 
     def interval(self, level: float) -> tuple[Any, Any]:
         is_exact = (self.stderr == 0) | (self.stderr == np.inf)
@@ -99,8 +125,8 @@ class Flat:
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
         if self.xp is not np:
-            return special("stdtrit", self._test_dof, (1 + level) / 2)
-        distinct, inverse = np.unique(self._test_dof, return_inverse=True)  # the inverse t is slow
+            return special("stdtrit", self.test_dof, (1 + level) / 2)
+        distinct, inverse = np.unique(self.test_dof, return_inverse=True)  # the inverse t is slow
         return special("stdtrit", distinct, (1 + level) / 2)[inverse].reshape(self.shape)
 
     @property
@@ -109,11 +135,38 @@ class Flat:
 
     @property
     def n_estimated(self) -> Any:
-        return self._counts.sum(-1) + (not self.job.is_scale_known)
+        own = (~self.job.is_fixed[self.job.layout.size :]).sum()
+        is_counted = self.edf + own if self.job.settings.loss.is_family else self._counts.sum(-1)
+        return is_counted + (not self.job.has_unit_scale)
+
+    @property
+    def dispersion(self) -> Any:
+        """The squared scale of the noise, in the loss's unit."""
+        xp, (*_, loss, misfit, _, _) = self.xp, self.solution
+        if self.job.is_scale_known:
+            return self.if_usable(xp.ones_like(loss))
+        dof = xp.asarray(self.solution.n_obs - self.edf, loss.dtype)
+        squares = misfit if self.job.settings.loss.information == "expected" else self.summary.rss
+        return self.if_usable(squares / xp.where(dof > 0, dof, np.nan))
+
+    @property
+    def blur(self) -> Any:
+        """How far another evaluation of the loss may differ from the solver's."""
+        *_, loss, misfit, size, _ = self.solution
+        eps = np.finfo(loss.dtype).eps
+        with np.errstate(all="ignore"):
+            return np.sqrt(eps) * (abs(loss) + np.sqrt(misfit) * np.sqrt(size)) + 1e3 * eps * size
 
     @functools.cached_property
     def errors(self) -> Errors:
-        return self.solution.errors or self._batched(self.job.errors(*self._by_dataset()[:2]))
+        errors = self.solution.errors or self._batched(self.job.errors(*self._by_dataset()[:2]))
+        is_entangled, xp = errors.roles == Role.ENTANGLED.value, self.xp
+        if not self.job.drops_collinear or (xp is np and not is_entangled.any()):
+            return errors
+        # With the redundant columns dropped, the others are determined.
+        root = xp.where((errors.roles == Role.REDUNDANT.value)[..., None, :], 0, errors.basis)
+        stderr = xp.where(is_entangled, xp.sqrt((root**2).sum(-1)), errors.stderr)
+        return errors._replace(stderr=stderr, roles=xp.where(is_entangled, 0, errors.roles))
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -125,9 +178,10 @@ class Flat:
         """`fitted` or `residuals`."""
         if self.details is not None:
             return self.if_usable(self.job.as_y(getattr(self.details, name)))
-        rows, params, loss = self._by_dataset()
+        rows, params, loss, blur = self._by_dataset()
         params = np.where(np.isnan(loss)[:, None], np.nan, params)
-        values = self.job.by_observation(name, rows, params, loss)
+        pieces = self.job.details(rows, params, loss, blur)
+        values = self.job.as_observations(rows, ((at, getattr(own, name)) for at, own in pieces))
         return values if self.job.groups is not None else self._batched(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -139,11 +193,13 @@ class Flat:
         return self.errors.roles <= Role.ENTANGLED.value
 
     @property
-    def _test_dof(self) -> Any:
+    def test_dof(self) -> Any:
+        if self.errors.clusters is not None:
+            return self.xp.asarray(self.errors.clusters - 1, float)
         dof = self.xp.asarray(self.solution.n_obs - self.edf, float)
         return dof + np.inf if self.job.is_scale_known else dof
 
-    def _spread(self, estimated: Any, held: Any) -> Any:
+    def spread(self, estimated: Any, held: Any) -> Any:
         """A vector over the estimated parameters, with `held` put in for the fixed ones."""
         is_fixed, xp = self.job.is_fixed, self.xp
         if not is_fixed.any():
@@ -152,10 +208,15 @@ class Flat:
         held = xp.broadcast_to(xp.asarray(held, estimated.dtype), shape)
         return xp.concatenate([estimated, held], -1)[..., self.job.order]
 
-    def _by_dataset(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _by_dataset(self) -> tuple[np.ndarray, ...]:
         rows, solution = np.ravel(self.rows), self.solution
         params = np.reshape(solution.params, (len(rows), solution.params.shape[-1]))
-        return rows, np.asarray(params), np.ravel(self.if_usable(solution.loss))
+        return (
+            rows,
+            np.asarray(params),
+            np.ravel(self.if_usable(solution.loss)),
+            np.ravel(self.blur),
+        )
 
     def _batched(self, tree: Any) -> Any:
         return jax.tree.map(lambda a: a.reshape(self.shape + a.shape[1:]), tree)

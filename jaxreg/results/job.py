@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -12,14 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.problem import Errors, Problem
-from jaxreg.engine.details import Details, Summary, details
+from jaxreg.direct import details as direct
+from jaxreg.direct.dataset import Dataset
+from jaxreg.direct.solve import separated
+from jaxreg.engine.details import Details, Local, details, linearized
 from jaxreg.engine.solve import Verdict, conclude
+from jaxreg.engine.summary import Summary
 from jaxreg.inputs.plan import Plan, check_jacobian_size
 from jaxreg.inputs.request import Request
 from jaxreg.runtime.host import block_of, filled
-from jaxreg.runtime.precision import precision
+from jaxreg.runtime.precision import is_traced, precision
+from jaxreg.runtime.routes import goes_one_by_one
 
 _VALUES_AT_ONCE = 2**17
+
+Pieces = Iterator[tuple[np.ndarray, Any]]
 
 
 class Job:
@@ -27,12 +34,19 @@ class Job:
 
     def __init__(self, request: Request, plan: Plan) -> None:
         self.request, self.plan = request, plan
-        self.settings, self.groups = request.settings, request.groups
+        self.settings, self.groups, self.linear = request.settings, request.groups, request.linear
+        self.direct = request.linear if request.is_direct else None
+        self.drops_collinear = bool(
+            self.linear and self.linear.drops_collinear and request.bounds is None
+        )
         self.layout, self.loss_layout = plan.parameters.layout, plan.parameters.loss_layout
         self.is_fixed, self.style = plan.parameters.is_fixed, plan.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
-        self.is_scale_known = self.has_sigma or self.settings.loss.has_unit_scale
+        # Whether the null model has a parameter.
+        self.has_constant = not self.linear or (self.linear.has_intercept and not self.is_fixed[0])
+        self.has_unit_scale = self.has_sigma or self.settings.loss.has_unit_scale
+        self.is_scale_known = self.has_unit_scale and self.settings.covariance != "quasi"
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -43,31 +57,38 @@ class Job:
         """Traced programs do not pickle, and are traced again when they are needed."""
         return {name: value for name, value in vars(self).items() if name != "plan"}
 
-    def summary(self, rows: np.ndarray, params: np.ndarray, loss: np.ndarray) -> Summary:
-        whole = Summary(*(np.empty(len(rows), self.settings.dtype) for _ in Summary._fields))
-        for places, found in self._details(rows, params, loss):
+    def check_model(self) -> None:
+        """New data need a new trace, which would pick up a changed global or closure unseen."""
+        if not (
+            self.linear or self.request.is_traced or is_traced() or self.plan.is_model_unchanged()
+        ):
+            raise RuntimeError(
+                "The model reads a global or a closure that has changed since this fit. Restore "
+                "it, or bind the value to the model with functools.partial."
+            )
+
+    def summary(self, rows: np.ndarray, *at: np.ndarray) -> Summary:
+        whole = Summary(*(np.full(len(rows), np.nan, self.settings.dtype) for _ in Summary._fields))
+        for places, found in self.details(rows, *at):
             for array, part in zip(whole, found.summary, strict=True):
                 array[places] = part
         return whole._replace(n_missing=whole.n_missing.astype(np.int32))
 
-    def by_observation(
-        self, field: str, rows: np.ndarray, params: np.ndarray, loss: np.ndarray
-    ) -> np.ndarray:
-        """`fitted` or `residuals`: a row for each dataset, or with `by` a long column."""
+    def as_observations(self, rows: np.ndarray, pieces: Iterable[tuple[Any, Any]]) -> np.ndarray:
+        """Values in the shape of y: a row for each dataset, or with `by` a long column."""
         shape, groups = self.plan.shape, self.groups
-        dtype = np.promote_types(
-            self.settings.dtype, np.complex64 if self.is_complex else np.float32
+        dtype = np.result_type(self.settings.dtype, np.complex64 if self.is_complex else np.float32)
+        whole = np.full(
+            (len(rows), *shape) if groups is None else self.request.y.shape, np.nan, dtype
         )
-        whole = np.empty((len(rows), *shape) if groups is None else self.request.y.shape, dtype)
-        is_chosen = np.zeros(len(whole), bool)
-        for places, found in self._details(rows, params, loss):
-            values = self.as_y(getattr(found, field))
+        for places, padded in pieces:
+            values = self.as_y(padded)
             if groups is None:
                 whole[places] = values[:, : shape[0]]
             else:
                 positions, is_own = groups.positions(rows[places], values.shape[1])
-                whole[positions[is_own]], is_chosen[positions[is_own]] = values[is_own], True
-        return whole if groups is None else whole[is_chosen]
+                whole[positions[is_own]] = values[is_own]
+        return whole if groups is None else whole[np.isin(groups.codes, rows)]
 
     def as_y(self, values: Any) -> Any:
         return values[..., 0] + 1j * values[..., 1] if self.is_complex else values
@@ -81,48 +102,102 @@ class Job:
             structure = problem.structure._replace(wants_errors=True)
             return _errors_at(replace(problem, structure=structure), params)
 
-        pieces = list(self._blocks(compute, rows, params, most=1))
-        order = np.argsort(np.concatenate([places for places, _ in pieces]))
-        return jax.tree.map(lambda *a: np.concatenate(a)[order], *(found for _, found in pieces))
+        return _joined(self._blocks(compute, None, rows, params, most=1))
 
-    def _details(
-        self, rows: np.ndarray, params: np.ndarray, loss: np.ndarray
+    def linearized(self, rows: np.ndarray, params: np.ndarray) -> Local:
+        def on_engine(problem: Problem, params: np.ndarray, _: Any) -> Local:
+            return linearized(problem, params)
+
+        def on_host(dataset: Dataset, params: np.ndarray, _: Any) -> Local:
+            return direct.linearized(dataset, params)
+
+        return _joined(self._blocks(on_engine, on_host, rows, params, self._block_size))
+
+    def details(
+        self, rows: np.ndarray, params: np.ndarray, loss: Any = None, blur: Any = None
     ) -> Iterator[tuple[np.ndarray, Details]]:
-        compute = functools.partial(details, is_complex=self.is_complex)
-        most = max(1, _VALUES_AT_ONCE // math.prod(self.plan.shape)) if self.request.is_batch else 1
-        for places, found in self._blocks(compute, rows, params, 2 ** (most.bit_length() - 1)):
-            if (abs(found.summary.loss - loss[places]) > found.summary.resolution).any():
+        """Blocks of details with their places in `rows`, checked against a known `loss`."""
+        on_engine = functools.partial(details, is_complex=self.is_complex)
+        for places, found in self._blocks(
+            on_engine, direct.details, rows, params, self._block_size
+        ):
+            if loss is not None and (abs(found.summary.loss - loss[places]) > blur[places]).any():
                 raise RuntimeError(
                     "The data or the model have changed since this fit, which keeps large arrays "
                     "by reference. Read this figure before changing them, or fit a copy."
                 )
             yield places, found
 
-    def _blocks(
-        self, compute: Callable[..., Any], rows: np.ndarray, params: np.ndarray, most: int
-    ) -> Iterator[tuple[np.ndarray, Any]]:
-        """`compute(problem, params, lengths)` over blocks of `rows`, with their places in it."""
+    def separation(self, row: int) -> str | None:
+        """Which parameters separation leaves without an estimate, in words, if that is the case."""
+        loss = self.request.loss
+        if self.linear is None or not loss.is_family or not np.isfinite(loss.edges).any():
+            return None
+        ((problem, _, own),) = self.parts_of(np.array([row]))
+        with precision(np.float64):
+            found = None if loss.firth else separated(Dataset(problem, self.linear, own))
+        if found is None:
+            return None
+        names, is_alone = [self.layout.names[j] for j in found[0]], found[1]
+        listed = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+        subject = f"{listed} has" if len(names) == 1 else f"{listed} have"
+        cause = "it" if len(names) == 1 else "each alone" if is_alone else "a combination of them"
+        outcome = "some outcomes" if loss.edges[1] == 1 else "some zeros"
+        firth = "use loss=Binomial(firth=True), " if loss.edges[1] == 1 else ""
+        return (
+            f"Separation: {subject} no finite estimate, because {cause} predicts {outcome} "
+            f"perfectly. To get one, {firth}drop or merge the term, or limit it with bounds."
+        )
+
+    def parts_of(self, rows: np.ndarray) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
+        """Each problem that has some of `rows`, with their places in `rows` and in the problem."""
         for problem, datasets, _ in self.plan.parts:
-            places = (
-                np.arange(len(rows))
-                if datasets is None
-                else np.flatnonzero(np.isin(rows, datasets))
-            )
-            for first in range(0, len(places), most):
-                at = places[first : first + most]
-                own = rows[at] if datasets is None else np.searchsorted(datasets, rows[at])
-                lengths = (
-                    np.full(len(at), self.plan.shape[0])
-                    if self.groups is None
-                    else self.groups.lengths[rows[at]]
-                )
+            places = np.arange(len(rows))
+            if datasets is not None:
+                places = np.flatnonzero(np.isin(rows, datasets))
+            if len(places):
+                own = rows[places]
+                yield problem, places, own if datasets is None else np.searchsorted(datasets, own)
+
+    @property
+    def _block_size(self) -> int:
+        most = max(1, _VALUES_AT_ONCE // math.prod(self.plan.shape)) if self.request.is_batch else 1
+        return 2 ** (most.bit_length() - 1)
+
+    def _blocks(
+        self, on_engine: Callable[..., Any], on_host: Any, rows: np.ndarray, params: Any, most: int
+    ) -> Pieces:
+        """A function of `(problem or dataset, params, lengths)` over blocks of `rows`."""
+        sizes = len(rows), math.prod(self.plan.shape), params.shape[-1]
+        is_on_host = on_host and self.direct and goes_one_by_one(None, *sizes)
+        for problem, places, own in self.parts_of(rows):
+            lengths = np.full(len(places), self.plan.shape[0])
+            if self.groups is not None:
+                lengths = self.groups.lengths[rows[places]]
+            for first in range(0, len(places), 1 if is_on_host else most):
+                at = slice(first, first + (1 if is_on_host else most))
+                values = params[places[at]].astype(self.settings.dtype)
+                if is_on_host and self.direct:
+                    with precision(np.float64), np.errstate(all="ignore"):
+                        dataset = Dataset(problem, self.direct, slice(own[first], own[first] + 1))
+                        found = on_host(dataset, values[0], lengths[first])
+                    yield places[at], jax.tree.map(itemgetter(None), found)
+                    continue
                 with precision(self.settings.dtype):
-                    found = compute(
-                        block_of(problem, own, most),
-                        filled(params[at], most, 0),
-                        filled(lengths, most, 0),
-                    )
-                yield at, jax.tree.map(itemgetter(slice(len(at))), jax.device_get(found))
+                    block = block_of(problem, own[at], most)
+                    found = on_engine(block, filled(values, most, 0), filled(lengths[at], most, 0))
+                yield (
+                    places[at],
+                    jax.tree.map(itemgetter(slice(len(values))), jax.device_get(found)),
+                )
+
+
+def _joined(pieces: Pieces) -> Any:
+    places, parts = zip(*pieces, strict=True)
+    if len(parts) == 1:
+        return parts[0]
+    order = np.argsort(np.concatenate(places))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *parts)
 
 
 @jax.jit

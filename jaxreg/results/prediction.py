@@ -8,26 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.numerics import namespace
-from jaxreg.inputs.arrays import Each, aligned, as_array, as_real_array
+from jaxreg.core.protocols import Forecast
+from jaxreg.inputs.arrays import Each, aligned, as_array, as_real_array, first_index, index_of
 from jaxreg.inputs.batch import feed_of
 from jaxreg.inputs.functions import call_model, explained
 from jaxreg.inputs.predictors import read_predictors
 from jaxreg.inputs.shapes import noise_feed
+from jaxreg.losses.box_cox import LinearBoxCox
 from jaxreg.results.flat import Flat
 from jaxreg.results.propagate import over_datasets, with_errors
 from jaxreg.runtime.precision import is_traced, precision
 
 
 def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
-    """The mean at `x`, or that and its standard error."""
+    """The mean at `x`, or the prediction on the link's scale and its standard error."""
     job, batch_shape = flat.job, flat.shape
+    x = job.linear.encode(x) if job.linear else x
+    index = first_index(x)
 
     def read(value: Any, name: str) -> Any:
         if isinstance(value, Each):
             return Each(as_array(aligned(value.value, flat.labels, name), name))
-        return as_array(value, name)
+        is_row = index is not None and index_of(value) is not None and len(value) == len(index)
+        return as_array(aligned(value, index, name) if is_row else value, name)
 
     with precision(job.settings.dtype):
+        job.check_model()
         predictors = read_predictors(x, job.style, read)
         dtype = jax.dtypes.canonicalize_dtype(job.settings.dtype)
         leaves, own = [], {}
@@ -40,12 +46,28 @@ def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
     def mean(params: Any, *arrays: jax.Array) -> jax.Array:
         given = dict(zip(own, arrays, strict=True))
         x = [jnp.asarray(given.get(i, leaf)) for i, leaf in enumerate(leaves)]
-        prediction = call_model(job.request.model, params, predictors.skeleton.filled(x))
+        prediction = call_model(job.request.predictor, params, predictors.skeleton.filled(x))
         if prediction.ndim == 0 and x and x[0].ndim:
             prediction = jnp.full(len(x[0]), prediction)
         return prediction
 
-    return derive(flat, mean, *own.values(), wants_errors=wants_errors)
+    found = derive(flat, mean, *own.values(), wants_errors=wants_errors)
+    return found if wants_errors else _response(flat, found)
+
+
+def _response(flat: Flat, prediction: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return flat.job.request.loss.response(prediction, _loss_params(flat, prediction))[()]
+
+
+def _loss_params(flat: Flat, like: Any) -> Any:
+    is_family = flat.job.settings.loss.is_family
+    return jax.tree.map(lambda a: _along(flat, a, like), flat.loss_params) if is_family else {}
+
+
+def _along(flat: Flat, figure: Any, like: Any) -> Any:
+    """A figure of each dataset, shaped to broadcast over its predictions."""
+    return namespace(figure).reshape(figure, flat.shape + (1,) * (like.ndim - len(flat.shape)))
 
 
 def derive(flat: Flat, function: Callable[..., Any], *arrays: Any, wants_errors: bool) -> Any:
@@ -64,7 +86,7 @@ def derive(flat: Flat, function: Callable[..., Any], *arrays: Any, wants_errors:
         has_failed = jnp.isnan(params).any()
         return jax.tree.map(lambda a: jnp.where(has_failed, jnp.nan, a), found)
 
-    inputs = [flat.if_usable(flat.solution.params), flat.held, *errors, *arrays]
+    inputs = [flat.if_usable(flat.estimates), flat.held, *errors, *arrays]
     with precision(job.settings.dtype), explained("The function"):
         return over_datasets(one, inputs, flat.shape, is_traced=is_traced())
 
@@ -75,29 +97,33 @@ def band(
     if kind not in ("confidence", "prediction"):
         raise ValueError(f'kind must be "confidence" or "prediction", not {kind!r}.')
     loss = flat.job.settings.loss
-    has_noise = kind == "prediction" and loss.is_least_squares
-    if not has_noise and (sigma is not None or weights is not None):
-        raise ValueError(
-            'sigma and weights describe the noise of kind="prediction" under squared error.'
-        )
-    quantile = flat.quantile(level)
-    mean, stderr = predict(flat, x, wants_errors=True)
-    if kind == "prediction" and not has_noise:
-        return loss.prediction_band(mean, stderr**2, level)
-    xp, batch_shape = namespace(mean), flat.shape
-    shape = mean.shape[len(batch_shape) :]
-    per_dataset = batch_shape + (1,) * len(shape)
-    noise = xp.reshape(scale, per_dataset) * _noise(flat, shape, sigma, weights) if has_noise else 0
+    if kind == "confidence" and (sigma is not None or weights is not None):
+        raise ValueError('sigma and weights describe the new observations of kind="prediction".')
+    centre, stderr = predict(flat, x, wants_errors=True)
+    xp, quantile = namespace(centre), _along(flat, flat.quantile(level), centre)
+    noise = 0
+    if kind == "prediction":
+        noise = _noise(flat, centre.shape[len(flat.shape) :], sigma, weights)
+        fitted = flat.job.request.loss  # is the noise Gaussian on the prediction's own scale?
+        if not (fitted.is_least_squares or isinstance(fitted, LinearBoxCox)):
+            ends = [_response(flat, centre + sign * 1e-4 * stderr) for sign in (-1, 1)]
+            variance = xp.where(stderr == np.inf, np.inf, ((ends[1] - ends[0]) / 2e-4) ** 2)
+            dispersion, own = _along(flat, scale, centre) ** 2, _loss_params(flat, centre)
+            mean = _response(flat, centre)
+            return loss.prediction_band(
+                Forecast(mean, variance, dispersion, noise**-2, own, quantile)
+            )
+        noise = noise * _along(flat, scale, centre)
 
     def half_width(error: Any) -> Any:
-        return xp.where(
-            error == np.inf, np.inf, xp.reshape(quantile, per_dataset) * xp.hypot(error, noise)
-        )
+        return xp.where(error == np.inf, np.inf, quantile * xp.hypot(error, noise))
 
     half = half_width(stderr.real)
-    if xp.iscomplexobj(mean):
+    if xp.iscomplexobj(centre):
         half = half + 1j * half_width(stderr.imag)
-    return (mean - half)[()], (mean + half)[()]
+        return (centre - half)[()], (centre + half)[()]
+    ends = [_response(flat, centre - half), _response(flat, centre + half)]  # a link may fall
+    return xp.minimum(*ends)[()], xp.maximum(*ends)[()]
 
 
 def _noise(flat: Flat, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
@@ -108,9 +134,13 @@ def _noise(flat: Flat, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
             "This fit estimated its noise, so give the new observations weights, not sigma."
         )
     noise: Any = 1.0
+    own_weights = request.weights
+    if request.noise_cov is not None:
+        variances = request.noise_cov.diagonal()
+        own_weights = 1 / (variances[0] if (variances == variances[0]).all() else variances)
     for name, given, own, power in (
         ("sigma", sigma, request.sigma, 1),
-        ("weights", weights, request.weights, -0.5),
+        ("weights", weights, own_weights, -0.5),
     ):
         if given is None and own is not None and (isinstance(own, Each) or own.size > 1):
             raise ValueError(
@@ -120,7 +150,7 @@ def _noise(flat: Flat, shape: tuple[int, ...], sigma: Any, weights: Any) -> Any:
         value = own if given is None else given
         if value is not None:
             value = (
-                Each(as_real_array(value.value, name))
+                Each(as_real_array(aligned(value.value, flat.labels, name), name))
                 if isinstance(value, Each)
                 else as_real_array(value, name)
             )

@@ -29,14 +29,15 @@ def over_datasets(
     if is_traced:
         found = jax.vmap(function)(*flat)
     else:
-        program = trace(lambda *one: jax.tree.leaves(function(*one)), *(array[0] for array in flat))
-        shapes = jax.eval_shape(function, *(array[0] for array in flat))
+        first_one = [np.zeros(array.shape[1:], array.dtype) for array in flat]
+        program = trace(lambda *one: jax.tree.leaves(function(*one)), *first_one)
+        shapes = jax.eval_shape(function, *first_one)
         width = (
             max(math.prod(v.aval.shape) for eqn in program.jaxpr.eqns for v in eqn.outvars)
             if program.jaxpr.eqns
             else 1
         )
-        block = min(max(1, _VALUES_AT_ONCE // max(width, 1)), count)
+        block = min(max(1, _VALUES_AT_ONCE // max(width, 1)), max(count, 1))
         block = 2 ** (block - 1).bit_length()  # few sizes, so few compilations
         found = jax.tree.map(lambda a: np.empty((count, *a.shape), a.dtype), shapes)
         for first in range(0, count, block):

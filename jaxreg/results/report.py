@@ -2,15 +2,18 @@
 
 import html
 import math
+import re
 import textwrap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.core.status import Status
+from jaxreg.losses.linked import Linked
 from jaxreg.results.flat import Flat
 
 _MOST_ROWS = 40
+_DEFAULT_ARGUMENTS = r"\((\w+=(None|False))?\)$"
 
 
 class Report(NamedTuple):
@@ -23,10 +26,15 @@ def describe(fit: Any, flat: Flat) -> Report:
     """`fit` is the `Fit` that presents `flat`."""
     job = flat.job
     model = getattr(job.request.model, "__name__", type(job.request.model).__name__)
-    optimizer = type(job.settings.optimizer).__name__
-    optimizer = "optax" if optimizer.startswith("GradientTransformation") else optimizer
-    method = f"{model}: loss {repr(job.settings.loss).removesuffix('()')}, optimizer {optimizer}"
-    names = [*job.layout.names, *(f"loss: {name}" for name in job.loss_layout.names)]
+    loss = job.settings.loss
+    method = f"{model}: loss {re.sub(_DEFAULT_ARGUMENTS, '', repr(loss))}"
+    if isinstance(job.request.loss, Linked):
+        method += f", link {job.request.loss.name}"
+    if not job.direct:
+        optimizer = type(job.settings.optimizer).__name__
+        method += f", optimizer {'optax' if 'GradientTransformation' in optimizer else optimizer}"
+    own = () if loss.is_family else job.loss_layout.names  # a family's have no errors to show
+    names = [*job.layout.names, *(f"loss: {name}" for name in own)]
     table, notes = (_batch if fit.shape else _single)(fit, flat, names[:_MOST_ROWS])
     if len(names) > _MOST_ROWS:
         notes.insert(0, f"{len(names) - _MOST_ROWS:,} more parameters are not shown.")
@@ -46,7 +54,7 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
         notes = [f"{fit.n_obs:,} observations, deviance {2 * flat.solution.loss:.6g}", ending]
         return [header, *rows], notes
     (lower, upper), pvalues = flat.interval(0.95), flat.pvalues
-    is_identified, is_at_bound = flat.identified, flat.at_bound
+    is_identified, is_at_bound = flat.identified[: len(names)], flat.at_bound[: len(names)]
     table = [["parameter", "estimate", "stderr", "95% lower", "95% upper", "p-value", ""]]
     for i, name in enumerate(names):
         estimate, stderr = flat.params[i], flat.stderr[i]
@@ -65,10 +73,21 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
         f"{fit.n_obs:,} observations{dropped}, {fit.dof:,} degrees of freedom",
         _goodness(fit, flat),
     ]
+    if flat.job.linear and (test := fit.f_test).statistic >= 0:
+        notes.append(f"against the null model: {_described(test)}")
+    if flat.job.settings.loss.is_family:
+        for name, value in fit.loss_params.items():
+            notes.append(f"{name} {value:.6g}, on which the errors are conditional")
+    if (kind := flat.job.settings.covariance) not in (None, "quasi"):
+        clusters = f" from {flat.errors.clusters:,} clusters" if kind == "cluster" else f" ({kind})"
+        notes.append(f"robust errors{clusters}")
     if np.isfinite(fit.loglik):
         notes.append(f"log-likelihood {fit.loglik:.6g}, AIC {fit.aic:.6g}, BIC {fit.bic:.6g}")
-    notes.append(f"Converged in {fit.n_iter:,} steps." if fit.converged else ending)
-    if not is_identified.all():
+    if not (flat.job.direct and fit.n_iter == 1):
+        notes.append(f"Converged in {fit.n_iter:,} steps." if fit.converged else ending)
+    if not is_identified.all() and flat.job.drops_collinear:
+        notes.append("A column that is not identified repeats earlier ones, and was left out.")
+    elif not is_identified.all():
         notes.append(
             "The data cannot determine the parameters that are not identified: other values fit "
             "as well. Hold some with fixed, or simplify the model."
@@ -78,15 +97,24 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
     return table, notes
 
 
+def _described(test: Any) -> str:
+    pvalue = "<1e-300" if test.pvalue < 1e-300 else f"{test.pvalue:.3g}"
+    if test.dof == np.inf:
+        return f"chi-squared({test.df}) {test.statistic * test.df:.6g}, p-value {pvalue}"
+    return f"F({test.df}, {test.dof:.0f}) {test.statistic:.6g}, p-value {pvalue}"
+
+
 def _goodness(fit: Any, flat: Flat) -> str:
     per_dof = f" ({fit.deviance / fit.dof:.4g} per degree of freedom)" if fit.dof > 0 else ""
     if flat.job.has_sigma:
         return f"chi-squared {fit.rss:.6g}{per_dof}, R² {fit.r2:.6g}"
     loss = flat.job.settings.loss
     if loss.is_least_squares:
-        return f"residual sum of squares {fit.rss:.6g}, scale {fit.scale:.6g}, R² {fit.r2:.6g}"
+        r2 = f"R² {fit.r2:.6g}" + (f", adjusted {fit.adjusted_r2:.6g}" if flat.job.linear else "")
+        return f"residual sum of squares {fit.rss:.6g}, scale {fit.scale:.6g}, {r2}"
     if loss.information == "expected":
-        return f"deviance {fit.deviance:.6g}{per_dof}"
+        scale = "" if flat.job.is_scale_known else f", scale {fit.scale:.6g}"
+        return f"deviance {fit.deviance:.6g}{per_dof}, null {fit.null_deviance:.6g}{scale}"
     return f"summed loss {fit.deviance / 2:.6g}, {loss.information} errors"
 
 
@@ -109,7 +137,7 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
     counts = np.bincount(np.ravel(fit.status), minlength=len(Status))
     tried = counts.sum() - counts[Status.NO_DATA]
     notes = [f"{counts[Status.CONVERGED]:,} of {tried:,} converged"]
-    if fit.converged.any():
+    if fit.converged.any() and not (flat.job.direct and flat.job.settings.loss.is_least_squares):
         notes[0] += f", in a median of {np.median(fit.n_iter[fit.converged]):g} steps"
     for status in list(Status)[1:]:
         if counts[status]:

@@ -9,10 +9,7 @@ from jaxreg.results.flat import Flat
 
 
 def to_frame(flat: Flat, level: float) -> Any:
-    try:
-        import pandas as pd
-    except ImportError as error:
-        raise ImportError("to_frame needs pandas. Install it with: pip install pandas") from error
+    import pandas as pd
 
     names, status = flat.job.layout.names, np.ravel(flat.solution.status)
     lower, upper = flat.interval(level)
@@ -23,15 +20,16 @@ def to_frame(flat: Flat, level: float) -> Any:
     columns |= {name: np.asarray(own)[..., : len(names)].ravel() for name, own in figures.items()}
     statuses = pd.Index([own.name for own in Status])
     columns["status"] = statuses.take(np.repeat(status, len(names)))
-    labels = {}
-    for name, values in _labels(flat).items():
-        while name in columns or name in labels:  # a label must not displace a figure
+    named = {}
+    for name, values in labels(flat).items():
+        while name in columns or name in named:  # a label must not displace a figure
             name = f"{name}_label"
-        labels[name] = values.repeat(len(names))
-    return pd.DataFrame(labels | columns)
+        named[name] = values.repeat(len(names))
+    return pd.DataFrame(named | columns)
 
 
-def _labels(flat: Flat) -> dict[Any, Any]:
+def labels(flat: Flat) -> dict[Any, Any]:
+    """Columns that tell the datasets apart."""
     job, rows = flat.job, np.ravel(flat.rows)
     if job.groups is not None:
         return {name: column[rows] for name, column in job.groups.columns.items()}

@@ -17,7 +17,7 @@ from jaxreg.core.problem import PerDataset, Problem, Progress, Solution
 from jaxreg.core.status import Status
 from jaxreg.engine.loop import RUNNING
 from jaxreg.engine.solve import DOUBTFUL
-from jaxreg.optimizers import LevenbergMarquardt
+from jaxreg.optimizers import GaussNewton, LevenbergMarquardt
 from jaxreg.runtime import tiles
 from jaxreg.runtime.precision import precision
 
@@ -111,11 +111,13 @@ class _Run:
     ) -> None:
         self.problem, self.count, self.on_done = problem, count, on_done
         data, structure = problem.take(slice(0, 1)).data, problem.structure
-        self.dtype, sizes = data.y.dtype, (data.y.size, data.start.size)
+        whitening = 0 if data.noise_cov is None else data.y.size  # as many more columns
+        self.dtype, sizes = data.y.dtype, (data.y.size, data.start.size + whitening)
         self.is_quick = (
             is_batch
-            and type(structure.optimizer.value) is LevenbergMarquardt
-            and not structure.loss_shapes
+            and type(structure.optimizer.value) in (LevenbergMarquardt, GaussNewton)
+            and not (structure.loss_shapes or structure.loss.value.firth)
+            and data.noise_cov is None
             and data.start.size <= UNROLL
         )
         self.tiling = tiles.tiling(*sizes, quick=self.is_quick) if is_batch else tiles.ONE_DATASET

@@ -19,8 +19,9 @@ from jaxreg.engine.loop import begin
 from jaxreg.engine.solve import Attempt, attempt, conclude, objective_for, settle
 
 _COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 12):  # these drop barriers before fusing, where they are needed
-    _COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander"
+if jax.__version_info__ < (0, 12):
+    # These get arctan wrong in wide vectors, and drop the barriers that fusing must respect.
+    _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class Tiling(NamedTuple):

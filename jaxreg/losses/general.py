@@ -1,4 +1,4 @@
-"""Losses: what it costs to miss an observation."""
+"""Least squares, and losses that the user writes."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln, xlogy
 
-from jaxreg.core.protocols import Loss
-
-__all__ = ["Likelihood", "Loss", "Poisson", "SquaredError"]
+from jaxreg.core.numerics import namespace
+from jaxreg.core.protocols import Forecast, Loss
 
 
 @dataclass(frozen=True)
@@ -35,38 +32,10 @@ class SquaredError(Loss):
             constant - (2 * total if is_scale_known else n * (jnp.log(2 * total / n) + 1))
         )
 
-
-@dataclass(frozen=True)
-class Poisson(Loss):
-    """Maximum likelihood for counts. The model gives the mean, which must not be negative."""
-
-    information = "expected"
-    has_unit_scale = True
-    requirement = "a count, not negative"
-
-    def value(self, prediction: Array, y: Array, params: Any) -> Array:
-        ratio = jnp.where(y > 0, prediction * (1 / jnp.where(y > 0, y, 1)), 1)
-        return jnp.where(prediction >= 0, prediction - y - y * jnp.log(ratio), jnp.inf)
-
-    def weight(self, prediction: Array, y: Array, params: Any) -> Array:
-        return 1 / jnp.maximum(prediction, math.sqrt(jnp.finfo(y.dtype).tiny))
-
-    def rejects(self, y: Any) -> Any:
-        return y < 0
-
-    def log_likelihood(self, total: Array, y: Array, weights: Array, is_scale_known: bool) -> Array:
-        saturated = xlogy(y, y) - y - gammaln(y + 1)
-        return (weights * saturated).sum(0) - total
-
-    def prediction_band(self, mean: Any, variance: Any, level: float) -> tuple[Any, Any]:
-        from scipy.stats import nbinom
-
-        # A Poisson count whose mean is itself uncertain, as a gamma, is negative binomial.
-        centre = np.maximum(mean, 1e-100)
-        size = centre**2 / np.maximum(variance, 1e-9 * centre)
-        lower, upper = nbinom.interval(level, size, size / (size + centre))
-        is_unknown = np.isinf(variance)
-        return np.where(is_unknown, 0, lower), np.where(is_unknown, np.inf, upper)
+    def prediction_band(self, forecast: Forecast) -> tuple[Any, Any]:
+        variance = forecast.variance + forecast.dispersion / forecast.weights
+        half = forecast.quantile * namespace(variance).sqrt(variance)
+        return forecast.mean - half, forecast.mean + half
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,39 @@
+"""Separation: a direction in which some predictions improve for ever and none gets worse."""
+
+import numpy as np
+
+from jaxreg.direct.design import Design
+from jaxreg.direct.factor import Factor
+
+
+def proves_separation(change: np.ndarray, y: np.ndarray, edges: tuple[float, float]) -> bool:
+    """Whether a change in the predictor moves observations only towards the edges they lie on."""
+    slack = 1e-9 * abs(change).max()
+    if ((change[:64] > slack) & (y[:64] != edges[1])).any():  # the usual case, seen quickly
+        return False
+    is_wrong = (change > slack) & (y != edges[1]) | (change < -slack) & (y != edges[0])
+    return bool(slack > 0 and not is_wrong.any())
+
+
+def separating_columns(
+    design: Design,
+    factor: Factor,
+    direction: np.ndarray,
+    y: np.ndarray,
+    edges: tuple[float, float],
+    has_intercept: bool,
+) -> tuple[np.ndarray, bool]:
+    """The columns to blame, and whether each of them separates alone."""
+    shares = abs(direction * factor.lengths)
+    involved = np.flatnonzero(shares > 1e-6 * shares.max())
+
+    def separates(j: int) -> bool:
+        column = design.times(np.eye(1, design.size, j)[0])
+        for signed in (column, -column):
+            cut = signed[y != edges[1]].max(initial=-np.inf) if has_intercept else 0
+            if np.isfinite(cut) and proves_separation(signed - cut, y, edges):
+                return True
+        return False
+
+    alone = [j for j in involved if separates(j)]
+    return (np.array(alone), True) if alone else (involved, len(involved) == 1)

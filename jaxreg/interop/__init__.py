@@ -1,0 +1,1 @@
+"""Faces for what users already have: formulas and tables."""
