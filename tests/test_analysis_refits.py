@@ -14,7 +14,7 @@ import jaxreg
 from jaxreg import regress
 from jaxreg.analysis import bootstrap, cross_validate, profile, resampling
 from jaxreg.losses import Binomial, BoxCox, Gamma, NegativeBinomial, Poisson
-from tests.curves import close, flat
+from tests.curves import DECAY, T, close, decay, flat
 
 R = json.loads((Path(__file__).parent / "r/analyses.json").read_text())
 MTCARS, BREAKS, TREES = data("mtcars"), data("warpbreaks"), data("trees")
@@ -26,6 +26,11 @@ MPG = "mpg ~ wt + hp + qsec"
 
 def enzyme(p, conc):
     return p["vmax"] * conc / (p["km"] + conc)
+
+
+def enzymes(y, km=(0, None), init=ENZYME):
+    """Always a batch with bounds, so that the tests share one compilation."""
+    return jaxreg.fit_batch(enzyme, CONC, np.stack(y), init, bounds={"km": km}, tol=1e-7)
 
 
 def series(n, correlation=0.0, seed=0):
@@ -55,29 +60,41 @@ def test_profiles_agree_with_r(name, formula, table, loss):
 def test_nonlinear_profiles_agree_with_r_in_any_units():
     y = np.stack([RATE, np.full(12, np.nan), 1e-6 * RATE])
     init = ENZYME | {"vmax": jaxreg.each(np.array([200, 1, 2e-4]))}
-    ends = profile(jaxreg.fit_batch(enzyme, CONC, y, init))
+    ends = profile(enzymes(y, init=init))
     for end, side in zip(ends, ("lower", "upper"), strict=True):
         close(end, R["profile"]["enzyme"][side] * np.array([[1, 1], [np.nan] * 2, [1e-6, 1]]))
 
 
 def test_an_open_side_is_infinite_or_the_bound():
     y = 100 * CONC / (8 + CONC) + np.tile([0.8, -0.8], 6)  # hardly bends
-    lower, upper = profile(jaxreg.fit(enzyme, CONC, y, ENZYME, bounds={"km": (0, None)}))
+    lower, upper = profile(enzymes([y])[0])
     assert upper == {"vmax": np.inf, "km": np.inf}
     assert 0 < lower["km"] < 8
-    fit = jaxreg.fit(enzyme, CONC, RATE, ENZYME, bounds={"km": (0.05, 1)})
+    fit = enzymes([RATE], (0.05, 1))[0]
     lower, upper = profile(fit)
     assert lower["km"] == 0.05
     close(upper["km"], R["profile"]["enzyme"]["upper"][1])
 
 
 def test_a_parameter_at_its_bound_has_a_one_sided_interval():
-    fit = jaxreg.fit(enzyme, CONC, RATE, ENZYME, bounds={"km": (0.08, 1)})
+    fit = enzymes([RATE], (0.08, 1))[0]
     lower, upper = profile(fit, 0.9)
     shape = CONC / (upper["km"] + CONC)
     rss = RATE @ RATE - (shape @ RATE) ** 2 / (shape @ shape)
     assert lower["km"] == 0.08
     close((rss - fit.rss) / fit.scale**2, stats.f.ppf(0.9, 1, fit.dof))
+
+
+def test_a_valley_that_forks_is_followed_both_ways():
+    rng = np.random.default_rng(2)
+    y = rng.normal(3 * np.exp(-0.7 * T) + 1, 1, (60, len(T)))
+    fits = jaxreg.fit_batch(decay, T, y, DECAY)
+    upper = profile(fits)[1]["a"]
+    curves = np.exp(-np.geomspace(1e-4, 50, 4000)[:, None] * T)
+    for i in np.flatnonzero(np.isfinite(upper)):
+        rss = len(T) * np.var(y[i] - upper[i] * curves, axis=1).min()
+        close((rss - fits.rss[i]) / fits.scale[i] ** 2, stats.f.ppf(0.95, 1, 21), 0.01)
+    assert np.isfinite(upper).sum() > 10
 
 
 def test_a_side_where_the_model_ends_is_nan():
@@ -156,18 +173,23 @@ def test_both_parts_of_a_complex_observation_are_drawn_together():
 
 def test_failed_and_undetermined_draws_are_counted():
     table = {"g": ["a"] + ["b"] * 9, "x": np.arange(10.0), "y": series(10)["y"]}
-    found = bootstrap(regress("y ~ g + x", table), 200)
-    assert found.n_valid["x"] == 200
-    assert 100 < found.n_valid["Intercept"] == found.n_valid["g[T.b]"] < 160
+    rows = (np.random.default_rng(0).random((30, 10)) * 10).astype(int)
+    found = bootstrap(regress("y ~ g + x", table), 30)
+    has_a = (rows == 0).any(1).sum()
+    assert found.n_valid == {"Intercept": has_a, "g[T.b]": has_a, "x": 30}
     assert np.isfinite(flat(found.stderr)).all()
     table["y"] = [0, 0, 0, 1, 0, 1, 0, 1, 1, 1]
-    found = bootstrap(regress("y ~ x", table, loss=Binomial()), 200)
-    assert 20 < found.n_failed == np.isnan(found.draws["x"]).sum()
+    found = bootstrap(regress("y ~ x", table, loss=Binomial()), 30)
+    assert 3 < found.n_failed == np.isnan(found.draws["x"]).sum()
+
+
+def test_a_fit_with_no_degrees_of_freedom_has_no_bootstrap():
+    assert np.isnan(flat(bootstrap(regress("y ~ x", series(2)), 10).stderr)).all()
 
 
 def test_nonlinear_batch_with_a_failure():
     y = np.stack([RATE, np.full(12, np.nan), 2 * RATE])
-    fits = jaxreg.fit_batch(enzyme, CONC, y, ENZYME)
+    fits = enzymes(y)
     found = bootstrap(fits, 40)
     assert found.draws["km"].shape == (3, 40)
     close(found.stderr["vmax"], found.stderr["vmax"][0] * np.array([1, np.nan, 2]), 1e-3)

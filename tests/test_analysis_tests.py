@@ -15,6 +15,7 @@ import jaxreg
 from jaxreg import analysis, regress
 from jaxreg.analysis import compare, test
 from jaxreg.losses import Binomial, BoxCox, Gamma, NegativeBinomial, Poisson
+from jaxreg.models import Polynomial
 from tests.curves import DECAY, LINE, T, X, Y, close, decay, decays, line
 
 R = json.loads((Path(__file__).parent / "r/analyses.json").read_text())
@@ -197,8 +198,7 @@ def test_batches_are_compared_dataset_by_dataset():
 
 
 def test_nonlinear_fits_are_compared_by_f():
-    large = jaxreg.fit(decay, T, decays(), DECAY)
-    small = jaxreg.fit(decay, T, decays(), DECAY, fixed={"k": 0.8})
+    large, small = jaxreg.fit(decay, T, decays(), DECAY), jaxreg.fit(Polynomial(1), T, decays())
     ratio = (small.rss - large.rss) / large.scale**2
     close(compare(small, large)["pvalue"][1], stats.f.sf(ratio, 1, large.dof))
 

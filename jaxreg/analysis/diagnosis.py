@@ -15,7 +15,6 @@ from jaxreg.analysis.common import (
     estimated_places,
     flat_of,
     is_exact,
-    is_robust,
     span,
     unit_columns,
 )
@@ -146,7 +145,7 @@ class _Block:
         job, tolerance = self.flat.job, null_tolerance(self.rows.dtype)
         constant = unit_columns(self.local.roots)[..., None]
         constant = self.rows[..., :1] if job.linear and job.has_constant else constant
-        spreads = (beyond(constant, self.rows) ** 2).sum(1)
+        spreads = (beyond(constant, beyond(constant, self.rows)) ** 2).sum(1)  # twice, for rounding
         is_counted = self.roles <= Role.ENTANGLED
         is_constant = (spreads < tolerance**4) & is_counted
         spreads = np.where(is_constant.any(1, keepdims=True), spreads, 1)
@@ -157,10 +156,10 @@ class _Block:
     def gates(self) -> findings.Gates:
         flat, members = self.flat, np.arange(len(self.n))
         reset = np.zeros(len(members))
-        if is_robust(flat):
+        if flat.job.settings.covariance is not None:
             units, sizes = units_of(flat, self.sample)
-            groups = units // block_length(flat, sizes)[:, None] ** 2
-            reset = residuals.robust_reset(self.residuals, self.added, groups).pvalue
+            groups = units // block_length(flat, sizes)[:, None]
+            reset = residuals.robust_reset(self.residuals, self.added, self.leverage, groups).pvalue
         elif flat.job.is_scale_known:  # sparse counts can leave hardly any residual to divide by
             gain = residuals.explained(self.added, self.residuals)
             reset = special("chdtrc", residuals.rank(self.added), gain)

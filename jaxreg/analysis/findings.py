@@ -12,7 +12,7 @@ from jaxreg.models import Linear
 from jaxreg.results.flat import Flat
 from jaxreg.results.report import Report
 
-# Together these leave about one sound dataset in thirty with a finding. Jarque-Bera's is lower
+# Together these leave about one sound dataset in forty with a finding. Jarque-Bera's is lower
 # because its p-value is too small in small samples.
 _LEVEL, _NORMALITY_LEVEL = 0.0075, 0.001
 _MOST_DISTANCE, _MOST_VIF = 0.5, 10
@@ -21,7 +21,7 @@ _MOST_DISTANCE, _MOST_VIF = 0.5, 10
 class Gates(NamedTuple):
     """What findings rest on besides the tests, for each dataset."""
 
-    reset: np.ndarray  # its p-value under the fit's robust covariance or known scale, if any
+    reset: np.ndarray  # its p-value under the fit's covariance option or known scale, if any
     outlier: np.ndarray  # the Bonferroni p-value of the most influential observation
     distance: np.ndarray  # its Cook's distance
     position: np.ndarray
@@ -116,7 +116,7 @@ def _findings(
             lambda _: f"The standard errors are too small. {mend}.",
         )
     if loss.information == "expected":
-        most = _MOST_DISTANCE * (2 if is_robust(flat) else 1)  # where large residuals are expected
+        most = _MOST_DISTANCE * (2 if covariance else 1)  # which allows for large residuals
         yield _Finding(
             "An influential outlier sways the estimates",
             (gates.outlier < _LEVEL) & (gates.distance > most),

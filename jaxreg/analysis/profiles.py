@@ -1,7 +1,7 @@
 """Profile-likelihood intervals."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,13 @@ from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.sample import Sample, samples
 
-_MOST_ROUNDS = 150
+_MOST_ROUNDS, _MOST_PASSES = 150, 4
+
+
+class Point(NamedTuple):
+    params: np.ndarray
+    share: np.ndarray  # of the allowed rise in the loss
+    is_least: np.ndarray  # whether the free parameters were verified to be at their best
 
 
 def profile(fit: Fit, level: float = 0.95) -> tuple[Any, Any]:
@@ -67,7 +73,7 @@ def _ends(flat: Flat, sample: Sample, rises: np.ndarray, count: int) -> np.ndarr
     places, signs, rises = sample.places[members], 2 * sides - 1, rises[members]
     least = by_dataset(flat, flat.solution.loss)[places]
     roles = by_dataset(flat, flat.errors.roles)[sample.places]
-    role, centre = roles[members, pinned], sample.params[members, pinned].astype(float)
+    role, centre = roles[members, pinned], sample.params[members, pinned]
     bound = np.stack(sample.bounds)[sides, members, pinned]
 
     # Where the loss is quadratic, the end is at `width` and the others move along `path`.
@@ -84,28 +90,45 @@ def _ends(flat: Flat, sample: Sample, rises: np.ndarray, count: int) -> np.ndarr
     is_open = (role == Role.ENTANGLED) | (role == Role.REDUNDANT)
     is_point = is_exact(flat, local)[members] & (rises >= 0)
     lanes = np.flatnonzero(~is_open & ~is_point & (rises > 0))
+    ends = np.where(is_open, bound, np.where(is_point, centre, np.nan))
+    farthest = sample.params[members]  # of the points seen inside, in each lane's direction
 
-    def refit(at: np.ndarray, distance: np.ndarray, start: np.ndarray) -> tuple[Any, Any]:
+    def refit(at: np.ndarray, distance: np.ndarray, start: np.ndarray) -> Point:
         at = lanes[at]
         start[np.arange(len(at)), pinned[at]] = centre[at] + signs[at] * distance
         start = np.clip(start, *(side[members[at]] for side in sample.bounds))
         found = sample.refit(members[at], start, pinned=pinned[at])
-        share = (found.loss - least[at]) / rises[at]
-        # A low loss shows that a point is inside, however the refit ended. A high one does not.
-        is_least = np.isin(found.status, (Status.CONVERGED, Status.UNBOUNDED))
-        is_low = (share < 1) & (found.status < Status.BAD_DATA)
-        return np.where(np.isfinite(share) & (is_least | is_low), share, np.nan), found.params
+        share = np.where(
+            found.status < Status.BAD_DATA, (found.loss - least[at]) / rises[at], np.nan
+        )
+        note(members[at][share < 1], found.params[share < 1])
+        return Point(
+            found.params, share, np.isin(found.status, (Status.CONVERGED, Status.UNBOUNDED))
+        )
 
-    rounding = 8 * np.finfo(sample.params.dtype).eps * abs(least) / rises
-    start = sample.params[members].astype(float)
-    lane_figures = start, path, width, abs(bound - centre), 1e-6 + rounding
-    distance = np.where(is_open, np.inf, np.where(is_point, 0, np.nan))
-    distance[lanes] = _search(refit, *(figure[lanes] for figure in lane_figures))
-    return np.where(distance == np.inf, bound, centre + signs * distance).reshape(-1, 2, count)
+    def note(owners: np.ndarray, points: np.ndarray) -> None:
+        own = owners[:, None] * 2 * count + np.arange(2 * count)
+        values = signs[own] * points[:, pinned[: 2 * count]]
+        most = signs * farthest[np.arange(len(members)), pinned]
+        np.maximum.at(most, own, values)
+        point, lane = np.nonzero(values == most[own])
+        farthest[own[point, lane]] = points[point]
+
+    tolerance = 1e-6 + 8 * np.finfo(least.dtype).eps * abs(least) / rises
+    for _ in range(_MOST_PASSES):
+        figures = farthest, path, width, abs(bound - centre), tolerance
+        distance = _search(refit, *(figure[lanes] for figure in figures))
+        reached = centre[lanes] + signs[lanes] * distance
+        ends[lanes] = np.where(distance == np.inf, bound[lanes], reached)
+        # Where a valley forks, another parameter's search may have passed an end. Go on from there.
+        centre, path = farthest[np.arange(len(members)), pinned], 0 * path
+        lanes = np.flatnonzero(signs * (centre - ends) > 0.01 * width)
+    ends[lanes] = np.nan
+    return ends.reshape(-1, 2, count)
 
 
 def _search(
-    refit: Callable[..., tuple[Any, Any]],
+    refit: Callable[..., Point],
     params: np.ndarray,
     path: np.ndarray,
     width: np.ndarray,
@@ -125,12 +148,14 @@ def _search(
         if not len(at):
             break
         here, step, resolution = trial[at], trial[at] - inner[at], 1e-7 * width[at]
-        share, reached = refit(at, here, params[at] + step[:, None] * path[at])
+        reached, share, is_least = refit(at, here, params[at] + step[:, None] * path[at])
+        # A low loss shows that a point is inside, however the refit ended. A high one may not.
+        share = np.where(np.isfinite(share) & (is_least | (share < 1)), share, np.nan)
         has_failed, is_inside, root = np.isnan(share), share < 1, np.sqrt(np.maximum(share, 0))
         secant = here + (1 - root) * (here - last[at]) / (root - last_root[at])
         is_slow = abs(root - 1) > abs(last_root[at] - 1) / 2
-        is_level = share - inner_share[at] < 1e-4 * share + 1e-9
-        is_level &= (inner[at] > 30 * width[at]) & (step >= inner[at])
+        is_level = share - inner_share[at] < 0.01 * np.minimum(share, 1 - share) + 1e-9
+        is_level &= (inner[at] > 10 * width[at]) & (step >= inner[at])
 
         inside, outside = at[is_inside], at[share >= 1]
         path[inside] = np.nan_to_num(((reached - params[at]) / step[:, None])[is_inside])
@@ -141,7 +166,7 @@ def _search(
         reach[at] = np.where(has_failed, step / 2, np.maximum(reach[at], 3 * step * is_inside))
 
         is_closed = outer[at] - inner[at] < resolution
-        is_root = abs(root - 1) < np.where(is_closed, 0.01, 0) + tolerance[at]
+        is_root = is_least & (abs(root - 1) < np.where(is_closed, 0.01, 0) + tolerance[at])
         is_open = is_inside & (is_level | (limit[at] - here < resolution))
         found[at[is_root]] = np.where(abs(secant - here) < 1e-3 * here, secant, here)[is_root]
         found[at[is_open]] = np.inf

@@ -124,6 +124,7 @@ def bootstrap(fit: Fit, draws: int = 1000, seed: int = 0) -> Bootstrap:
             n_failed[sample.places] -= is_usable.sum(1)
     is_aliased = np.isnan(by_dataset(flat, flat.params)[:, None, estimated_places(flat)])
     np.copyto(found, np.nan, where=is_aliased)
+    found[by_dataset(flat, flat.test_dof) <= 0] = np.nan  # all draws would agree, for want of noise
     return Bootstrap(flat, found, batched(flat, n_failed))
 
 

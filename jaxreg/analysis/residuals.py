@@ -43,12 +43,16 @@ def reset(residuals: np.ndarray, added: np.ndarray, dof: np.ndarray) -> Test:
     return wald_test(gain * left / np.maximum((residuals**2).sum(1) - gain, 0), rank(added), left)
 
 
-def robust_reset(residuals: np.ndarray, added: np.ndarray, groups: np.ndarray) -> Test:
-    """The score test that holds for any variances, and any correlation within `groups`."""
+def robust_reset(
+    residuals: np.ndarray, added: np.ndarray, leverage: np.ndarray, groups: np.ndarray
+) -> Test:
+    """The same with an HC3 sandwich, for any variances and any correlation within `groups`."""
+    left = beyond(added, residuals[..., None])
+    left /= np.maximum(1 - leverage - (added**2).sum(2), 1e-6)[..., None]
     scores = np.zeros((len(added), groups.max() + 1, added.shape[2]))
-    np.add.at(scores, (np.arange(len(added))[:, None], groups), added * residuals[..., None])
-    basis = span(unit_columns(scores))
-    return wald_test(explained(basis, np.ones(basis.shape[:2])), rank(basis), np.inf)
+    np.add.at(scores, (np.arange(len(added))[:, None], groups), added * left)
+    whitened = residuals[:, None] @ added @ np.linalg.pinv(np.nan_to_num(scores))
+    return wald_test((whitened**2).sum((1, 2)), rank(added), groups.max(1))
 
 
 def overdispersion(
