@@ -2,6 +2,7 @@ import pickle
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -124,3 +125,28 @@ def test_changing_large_data_afterwards_is_noticed():
     y += 1
     with pytest.raises(RuntimeError, match="have changed since this fit"):
         _ = fits.residuals
+
+
+def test_labelled_columns_are_matched_with_each_other():
+    x = {"u": pd.Series(X), "v": pd.Series(X**2)[::-1]}
+    y = 2 * X + 3 * X**2
+    fit = jaxreg.fit(lambda p, x: p[0] * x["u"] + p[1] * x["v"], x, y, np.ones(2))
+    close(fit.params, [2, 3])
+    close(fit.predict(x), y, atol=1e-9)
+
+
+def test_a_band_matches_each_sigma_by_label():
+    y, sigma = pd.DataFrame([Y, Y], index=["a", "b"]), pd.Series([0.1, 10], index=["a", "b"])
+    fits = jaxreg.fit_batch(line, X, y, pd.Series(LINE), sigma=jaxreg.each(sigma))
+    lower, upper = fits.band([2.0], "prediction", sigma=jaxreg.each(sigma[::-1]))
+    close((upper - lower)[1], 100 * (upper - lower)[0])
+    assert fits[~fits.converged].predict(X).shape == (0, 6)
+
+
+def test_a_prediction_refuses_a_model_that_has_changed():
+    gain = [1.0]
+    fit = jaxreg.fit(lambda p, x: line(p, gain[0] * x), X, Y, LINE)
+    close(fit.predict(X), fit.fitted)
+    gain[0] = 2.0
+    with pytest.raises(RuntimeError, match="changed since this fit"):
+        fit.predict(X)

@@ -160,3 +160,21 @@ def test_a_fit_is_an_immutable_pytree():
         fit.params = {}
     fit.params["a"] = 99.0
     close(fit.params["a"], 1.057143)
+
+
+def test_the_gradient_at_a_zero_count(x64):
+    counts, start = np.array([5.0, 2, 2, 0, 1, 0]), {"a": 4.0, "k": 0.5}
+
+    def rate(y):
+        model, loss = lambda p, x: p["a"] * jnp.exp(-p["k"] * x), jaxreg.losses.Poisson()
+        return jaxreg.fit(model, X, y, start, loss=loss).params["k"]
+
+    close(jax.grad(rate)(counts)[5], (rate(counts + 1e-6 * (X == 5)) - rate(counts)) / 1e-6, 1e-4)
+
+
+def test_the_gradient_of_a_pvalue(x64):
+    def pvalue(y):
+        return jaxreg.fit(line, X, y, LINE).pvalues["a"]
+
+    step = 1e-6 * (X == 0)
+    close(jax.grad(pvalue)(Y)[0], (pvalue(Y + step) - pvalue(Y - step)) / 2e-6, 1e-5)

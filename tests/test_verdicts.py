@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxreg
 from jaxreg import Status
+from jaxreg.losses import Poisson
+from jaxreg.optimizers import LBFGS
 from tests.curves import DECAY, LINE, T, X, Y, close, decay, decays, least_squares_line, line
 
 
@@ -93,3 +96,53 @@ def test_an_optimum_at_zero(solve):
 
 def test_equal_bounds_hold_a_parameter(solve):
     close(solve(line, X, Y, LINE, bounds={"b": (1.5, 1.5)}).params, [2.25, 1.5])
+
+
+@pytest.mark.parametrize("origin", [1e9, 1e11, 1.7e12])
+def test_a_line_through_timestamps_is_found(solve, origin):
+    fit = solve(line, X + origin, Y, LINE)
+    close([fit.params["b"], fit.stderr["b"]], [1.977143, 0.039795], 1e-3)
+
+
+def test_a_weak_direction_in_float32_is_not_taken_for_a_redundant_one():
+    years = np.arange(2000.0, 2025)
+    y = 0.05 * (years - 2010) ** 2 + np.sin(years) / 10
+    fit = jaxreg.fit(
+        lambda p, x: p[0] + p[1] * x + p[2] * x**2, years, y, np.zeros(3), dtype="float32"
+    )
+    assert abs(fit.params[2] - np.polyfit(years - 2010, y, 2)[0]) < fit.stderr[2] < 1e-3
+
+
+def test_a_poisson_mean_that_falls_to_zero_is_named():
+    fit = jaxreg.fit(
+        line, X, [9, 7, 3, 1, 0, 0], {"a": 5, "b": 0}, loss=Poisson(), on_failure="return"
+    )
+    assert fit.status == Status.NOT_FINITE and "falls to zero" in fit.message
+
+
+@pytest.mark.parametrize(("third", "status"), [(0, Status.UNBOUNDED), (2, Status.CONVERGED)])
+def test_a_runaway_among_many_parameters_is_found(third, status):
+    group = np.arange(404) % 101
+    counts = np.where(group == 3, third, 5 + np.arange(404) % 3)
+    options = {"loss": Poisson(), "optimizer": LBFGS(), "on_failure": "return"}
+    assert (
+        jaxreg.fit(lambda p, g: jnp.exp(p[g]), group, counts, np.zeros(101), **options).status
+        == status
+    )
+
+
+def test_minibatches_that_blow_up_are_a_failure():
+    with pytest.raises(jaxreg.FitError, match="learning rate"):
+        jaxreg.fit(line, X, Y, LINE, optimizer=optax.sgd(1.0), batch_size=2, max_iter=30)
+
+
+def test_rounding_in_an_exact_fit_is_not_significant(solve):
+    fit = solve(line, X, np.full(6, 3.0), LINE)
+    assert fit.pvalues["b"] > 0.05 > fit.pvalues["a"]
+
+
+def test_as_many_rows_as_parameters(solve):
+    close(
+        solve(lambda p, x: jnp.cumsum(p * x), X + 1, Y, np.ones(6)).params,
+        np.diff(Y, prepend=0) / (X + 1),
+    )

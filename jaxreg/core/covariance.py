@@ -71,7 +71,10 @@ def with_roles(root: Any, basis: Any, is_kept: Any, is_held: Any, lengths: Any) 
     roles = xp.where((null != 0).any(-1), Role.ENTANGLED.value, Role.IDENTIFIED.value)
     roles = xp.where(is_held, Role.AT_BOUND.value, roles)
     roles = xp.where(is_redundant, Role.REDUNDANT.value, roles)
-    stderr = xp.sqrt((xp.where(is_kept[..., None, :], root, 0) ** 2).sum(-1))
+    unit = xp.where((lengths > 0) & (lengths < np.inf), lengths, 1)  # so that squares stay in range
+    stderr = (
+        xp.sqrt((xp.where(is_kept[..., None, :], root * unit[..., None], 0) ** 2).sum(-1)) / unit
+    )
     stderr = xp.where(is_held, np.nan, xp.where(roles == Role.IDENTIFIED.value, stderr, np.inf))
     root = xp.where(is_kept[..., None, :], root, null if xp is np else lax.stop_gradient(null))
     return Errors(stderr, root, xp.broadcast_to(roles.astype(np.int8), stderr.shape))

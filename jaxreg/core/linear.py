@@ -1,6 +1,7 @@
 """What a model provides when it is linear in its parameters, so that it can be solved directly."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,11 @@ class LinearModel(ABC):
     @property
     def has_intercept(self) -> bool:
         return bool(self.intercept)
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for models whose `predictor` computes the same."""
+        return self
 
     @abstractmethod
     def zeros(self, x_shapes: list[tuple[int, ...]]) -> dict[str, Any]:

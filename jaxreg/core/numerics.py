@@ -53,9 +53,12 @@ def choose(mask: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(mask, a, b), yes, no)
 
 
-def rank_tolerance(dtype: Any) -> float:
-    """The share of a column that must be its own, beyond the others', for it to count."""
-    return float(jnp.finfo(dtype).eps) ** 0.75
+def rank_tolerance(dtype: Any, rows: Any) -> Any:
+    """The share of a column that must be its own, beyond the others', for it to count.
+
+    That is just above the rounding of a factorization, with more room where digits are plenty.
+    """
+    return float(jnp.finfo(dtype).eps) * ((64 if dtype == np.float64 else 6) + rows**0.5 / 2)
 
 
 def null_tolerance(dtype: Any) -> float:
@@ -73,6 +76,24 @@ def special_functions(value: Any) -> Any:
     return importlib.import_module(
         "scipy.special" if namespace(value) is np else "jax.scipy.special"
     )
+
+
+def t_tail(dof: Any, ratio: Any) -> Any:
+    """The chance that Student's t exceeds `ratio`."""
+    return special("stdtr", dof, -ratio) if namespace(dof, ratio) is np else _t_tail(dof, ratio)
+
+
+@jax.custom_jvp
+def _t_tail(dof: Array, ratio: Array) -> Array:
+    return special("stdtr", dof, -ratio)
+
+
+@_t_tail.defjvp
+def _t_tail_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    dof, ratio = primals
+    size, at = jnp.minimum(dof, 1e12), jnp.nan_to_num(ratio, posinf=1e15)
+    density = jnp.exp(-special("betaln", size / 2, 0.5) - (size + 1) / 2 * jnp.log1p(at**2 / size))
+    return _t_tail(dof, ratio), -jnp.nan_to_num(density / jnp.sqrt(size)) * tangents[1]
 
 
 def special(name: str, *args: Any) -> Any:

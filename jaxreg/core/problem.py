@@ -34,7 +34,7 @@ class Data(NamedTuple):
         yield abs(self.y) == np.inf, f"y has an infinite value. {mend}"
         yield loss.rejects(self.y), f"y must be {loss.requirement} for {loss!r}. {mend}"
         for leaf in self.x:
-            yield abs(leaf) == np.inf, f"x has an infinite value. {mend}"
+            yield (leaf == np.inf) | (leaf == -np.inf), f"x has an infinite value. {mend}"
         if self.sigma is not None:
             bad = (self.sigma <= 0) | (self.sigma == np.inf)
             yield bad, f"sigma must be positive and finite. {mend}"
@@ -72,7 +72,7 @@ class Structure(NamedTuple):
     loss_shapes: tuple[tuple[int, ...], ...]
     order: Keyed[np.ndarray] | None  # takes (estimated, fixed) to the flat order
     # For each leaf of x and each axis of y, the leaf's axis that runs along it. Known only for a
-    # pointwise model, and worked out only where NaN in x or minibatches need it.
+    # pointwise model. None where x is known to be finite, and no minibatch needs it.
     x_axes: tuple[tuple[int | None, ...], ...] | None
     batch_size: int | None
     wants_errors: bool  # false where the Jacobian is too large to form unasked

@@ -29,6 +29,7 @@ class Loss(ABC):
     is_least_squares = False
     requirement = ""  # what `rejects` asks of y, in words
     usual_link = "identity"
+    saturates = False  # whether it takes a predictor whose mean levels off, as a logit's does
     edges: tuple[float, float] = (-math.inf, math.inf)  # of y, which the mean can only approach
     least_params: float | None = None  # a lower bound on the loss's own parameters
     firth = False  # whether Jeffreys's prior is added
@@ -37,6 +38,11 @@ class Loss(ABC):
     def is_family(self) -> bool:
         """Whether this is one of jaxreg's likelihoods, which depend on their fields alone."""
         return self.information == "expected" and type(self).__module__.startswith("jaxreg.")
+
+    @property
+    def is_convex(self) -> bool:
+        """Whether it is known to be convex in the prediction."""
+        return self.is_least_squares
 
     @abstractmethod
     def value(self, prediction: Array, y: Array, params: Any) -> Array:
@@ -50,7 +56,7 @@ class Loss(ABC):
         """The loss's own parameters as the user knows them."""
         return params
 
-    def statistics(self, y: Array, counts: Array) -> dict[str, Array]:
+    def statistics(self, y: Any, counts: Any) -> dict[str, Any]:
         """Figures of a whole dataset, on the first axis, which join the loss's parameters."""
         return {}
 

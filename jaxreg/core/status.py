@@ -36,13 +36,15 @@ _MESSAGES = {
         "hold it with fixed, simplify the model, or try another init."
     ),
     Status.NOT_FINITE: (
-        "The loss or its derivative is not finite. Choose an init, and bounds, where the model is "
-        "defined (Poisson needs a positive prediction), or lower a fixed learning rate."
+        "The loss or its derivative is not finite here or just beyond, as where a Poisson mean "
+        "falls to zero. Choose an init, and bounds, where the model is defined, or lower a fixed "
+        "learning rate."
     ),
     Status.BAD_DATA: (
         "The dataset holds values that cannot be meant: infinite x or y, sigma <= 0, a negative "
-        "weight, y outside the loss's range or too small or large to square, or an init, bounds or "
-        "fixed value that is NaN or out of order. Correct them, or mark them missing with NaN."
+        "weight, y outside the loss's range, or an init, bounds or fixed value that is NaN or out "
+        "of order. Correct them, or mark them missing with NaN. If y is too far from 1 to square, "
+        "or to raise to BoxCox's lambda, divide it by a typical value."
     ),
     Status.NO_DATA: "Every observation is missing or has zero weight, so there is nothing to fit.",
 }

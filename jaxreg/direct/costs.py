@@ -77,8 +77,8 @@ def _point(loss: Loss, predictor: Array, y: Array, weights: Array, params: Any) 
     (values, slopes), (_, observed) = push(with_slope, predictor, ones)
     expected = loss.weight(predictor, y, params)
     summed = values, slopes**2 / expected, loss.squared_size(predictor, y, params)
-    sums = (jnp.where(weights > 0, weights * own, 0).sum() for own in summed)
-    return Point(*sums, weights * slopes, weights * expected, weights * observed)
+    total, misfit, size = (jnp.where(weights > 0, weights * own, 0).sum() for own in summed)
+    return Point(total, misfit, size, weights * slopes, weights * expected, weights * observed)
 
 
 @jax.jit(static_argnums=0)

@@ -22,7 +22,8 @@ class Dataset:
         self.data = data = problem.take(datasets).data
         self.all_y = np.asarray(data.y, float).reshape(len(data.y), -1)
         self.is_scale_known = self.loss.has_unit_scale or data.sigma is not None
-        self._has_own_x = any(isinstance(leaf, PerDataset) for leaf in problem.data.x)
+        is_own = any(isinstance(leaf, PerDataset) for leaf in problem.data.x)
+        self._is_x_unchecked = is_own and self.structure.x_axes is not None
         self._x = [np.asarray(leaf[0], float) for leaf in data.x]
         self.columns: Columns = model.columns(self._x)
 
@@ -58,7 +59,7 @@ class Dataset:
     @property
     def is_bad(self) -> bool:
         """Whether anything but y holds values that cannot be meant."""
-        data = self.data._replace(y=np.zeros(0), x=self.data.x if self._has_own_x else ())
+        data = self.data._replace(y=np.zeros(0), x=self.data.x if self._is_x_unchecked else ())
         return any(np.any(mask) for mask, _ in data.faults(self.loss))
 
     @functools.cached_property
@@ -86,7 +87,7 @@ class Dataset:
     @functools.cached_property
     def baseline(self) -> Any:
         """The part of the predictor that is not estimated: the offset and the held parameters."""
-        values = 0.0 if self.columns.offset is None else self.used(self.columns.offset)
+        values: Any = 0.0 if self.columns.offset is None else self.used(self.columns.offset)
         held = np.where(self.is_free, 0, self.start)
         if np.ndim(values):
             values = self.whitened(values)

@@ -18,7 +18,7 @@ def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
     shape = dataset.data.y.shape[1:]
     n_missing = dataset.is_missing.reshape(shape)[:length].sum()
     if not len(dataset.y) or not np.isfinite(params).all():
-        blank, summary = np.full(shape, np.nan), Summary(*np.full(6, np.nan), n_missing)
+        blank, summary = np.full(shape, np.nan), Summary._make([np.nan] * 6 + [n_missing])
         return Details(blank, blank, blank.ravel(), blank.ravel(), summary)
     coefficients, costs = _at(dataset, params)
     predictor, n_obs = _predictor(dataset, coefficients), len(dataset.y)
@@ -35,10 +35,8 @@ def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
         params=None,
     )
     size = max(256, 2 ** (n_obs - 1).bit_length())  # few sizes, so few compilations
-    at = Evaluated(
-        *(np.pad(array, (0, size - n_obs), "edge")[:, None] for array in at[:6]),
-        params=jax.tree.map(np.atleast_1d, costs.params),
-    )
+    padded = [np.pad(array, (0, size - n_obs), "edge")[:, None] for array in at[:6]]
+    at = Evaluated._make([*padded, jax.tree.map(np.atleast_1d, costs.params), 0.0])
     at.weights[n_obs:] = at.losses[n_obs:] = 0
     summary = _summarize(dataset.loss, at, dataset.is_scale_known)
     summary = jax.tree.map(lambda a: np.asarray(a)[0], summary)

@@ -59,7 +59,16 @@ def best_power(dataset: Dataset, factor: Factor, centre: float) -> float:
         residuals = z - design.times(least_squares(design, factor, z, dataset.weights)[0])
         return float((weights * residuals[:, 0]) @ (above - below)[:, 0])
 
-    return _root(slope, 0.5, 0.5, 300 / abs(np.log(dataset.y / centre)).max())
+    def rss(power: float) -> float:
+        z = transformed_y(dataset, power, centre)[0]
+        return least_squares(design, factor, z, dataset.weights)[1][0]
+
+    start, step = 0.5, 0.5
+    if not dataset.has_intercept or np.any(dataset.baseline):
+        # What is held does not follow the transform, so the profile can have narrow valleys.
+        powers = np.append(np.linspace(-3, 3, 121), dataset.own["lambda"])
+        start, step = powers[np.nan_to_num(list(map(rss, powers)), nan=np.inf).argmin()], 1e-4
+    return _root(slope, start, step, 300 / abs(np.log(dataset.y / centre)).max())
 
 
 def _root(slope: Callable[[float], float], start: float, step: float, reach: float) -> float:

@@ -64,11 +64,11 @@ class Scoring:
             decrement, previous, step = slopes @ slopes, step, -factor.root @ slopes
             change = design.times(step)
             if (factor.is_kept != self._rank.is_kept).any():
-                is_edged = np.isfinite(loss.edges).any()
-                step, status = previous, Status.UNBOUNDED if is_edged else Status.STALLED
+                step, status = previous, Status.UNBOUNDED if loss.saturates else Status.STALLED
                 break
-            is_moving = np.isfinite(loss.edges).any() and abs(change).max() > 0.003
-            if is_moving and not loss.firth and proves_separation(change, self.costs.y, loss.edges):
+            is_moving = loss.saturates and abs(change).max() > 0.003
+            is_proved = is_moving and proves_separation(change, self.costs.y, loss.edges)
+            if is_moving and not loss.firth and (is_proved or decrement < 1e-20 * near):
                 status = Status.UNBOUNDED
                 break
             is_near = is_fresh and not is_moving and decrement <= near
@@ -83,6 +83,8 @@ class Scoring:
                 status = Status.CONVERGED if is_near else Status.STALLED
                 break
             last = decrement
+        if not _is_canonical(point) and self._is_at_a_wall(predictor):
+            status = Status.NOT_FINITE
         if status != Status.CONVERGED or factor is None:
             factor = self._rank
         elif self._is_cheap or not _is_canonical(point):
@@ -150,6 +152,11 @@ class Scoring:
             if length < 0.1 and decrement <= blur:
                 break
         return None
+
+    def _is_at_a_wall(self, predictor: np.ndarray) -> bool:
+        """Whether the link has let a mean reach the end of its range, where no error holds."""
+        shift = 1e-9 * abs(predictor).max()
+        return not all(np.isfinite(self.costs.at(predictor + own).loss) for own in (-shift, shift))
 
     def _tolerances(self, point: Point, predictor: np.ndarray) -> tuple[float, float]:
         """The decrement that passes for an optimum, and the one at which a last step is taken."""

@@ -35,5 +35,5 @@ def separating_columns(
                 return True
         return False
 
-    alone = [j for j in involved if separates(j)]
+    alone = [j for j in involved.tolist() if separates(j)]
     return (np.array(alone), True) if alone else (involved, len(involved) == 1)

@@ -82,15 +82,17 @@ def _least_squares(dataset: Dataset) -> _Found:
 def _box_cox(dataset: Dataset) -> _Found:
     design, weights, y = dataset.design, dataset.weights, dataset.y[:, 0]
     counts = np.ones(len(y)) if dataset.counts is None else dataset.counts
-    centre = float(dataset.loss.statistics(y, counts)["centre"])
+    centre = dataset.loss.statistics(y, counts)["centre"]
     factor = factorize(design, weights, dataset.is_free)
     if dataset.is_own_free:
         has_choice = len(y) > factor.is_kept.sum() and np.ptp(y) > 0
         dataset.own["lambda"] = best_power(dataset, factor, centre) if has_choice else 1.0
-    if not np.isfinite(power := dataset.own["lambda"]):
-        zeros = np.zeros((design.size, 1))
-        return _Found(Status.UNBOUNDED, 1, zeros, np.nan, np.nan, np.nan, factor, weights, None)
+    power, zeros = np.float64(dataset.own["lambda"]), np.zeros((design.size, 1))
     z, constant = transformed_y(dataset, power, centre)
+    # The coefficients are in the unit of y ** lambda, which the transform's 1 must not swamp.
+    if not (1e-12 < centre**power * (np.ptp(z) or 1) < 1e140):
+        status = Status.BAD_DATA if np.isfinite(power) else Status.UNBOUNDED
+        return _Found(status, 1, zeros, np.nan, np.nan, np.nan, factor, weights, None)
     scaled, rss = least_squares(design, factor, z, weights)
     coefficients, misfit = scaled * centre**power, rss * centre**2
     coefficients[0] += constant
@@ -214,4 +216,4 @@ def _typed(dataset: Dataset, params: np.ndarray, figures: Any, errors: Errors) -
         None if clusters is None else full(clusters, np.int32),
     )
     types = np.int8, np.int32, np.int32, real, real, real
-    return Solution(full(params, real, size), *map(full, figures, types), errors)
+    return Solution._make([full(params, real, size), *map(full, figures, types), errors])

@@ -82,8 +82,10 @@ def _meat_root(
     scores = rows * terms.residual[:, None]
     if objective.has_loss_params:
         scores += product(objective.direct_scores(prediction, here.params), basis)
-    arrays = jax.tree.map(_lanes_first, (scores, rows, seen.is_used, seen.clusters))
-    scores, clusters = score_rows(kind, *arrays, dispersion)
+    labels = None if seen.clusters is None else seen.clusters.T
+    scores, clusters = score_rows(
+        kind, _lanes_first(scores), _lanes_first(rows), seen.is_used.T, labels, dispersion
+    )
     # Unit rows hold the unkept places, so that the triangle leaves nothing else in them.
     filler = jnp.where(is_kept, 0, axes_like(here.params))
     meat = triangle(jnp.vstack([_lanes_last(scores), filler]))

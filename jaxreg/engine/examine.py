@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import apply, inverse_or_zero, norm, rank_tolerance, total
+from jaxreg.core.numerics import apply, inverse_or_zero, norm, total
 from jaxreg.core.protocols import Quadratic
 from jaxreg.core.status import Status
-from jaxreg.engine.linalg import diagonal, eigen
+from jaxreg.engine.linalg import diagonal, eigen, orthogonalize, triangle
 from jaxreg.engine.loop import NEAR, Outcome, is_near
 from jaxreg.engine.model import axes_like
 from jaxreg.engine.objective import Objective
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
 def is_faint(objective: Objective, here: Quadratic) -> Array:
     """Parameters that could be doubled, or sent back to the start, with no visible effect."""
     size = jnp.maximum(abs(here.params), abs(here.params - objective.start))
-    return here.scale * size <= rank_tolerance(objective.dtype) * jnp.sqrt(objective.y_squared)
+    return here.scale * size <= objective.eps**0.75 * jnp.sqrt(objective.y_squared)
 
 
 def allowed_distance(objective: Objective, reason: Array) -> Array:
@@ -64,10 +64,13 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     is_excused |= is_stalled & _is_at_noise_floor(objective, here, inspection.decrement)
 
     is_endless = _levels_off(rises, level) & _is_open(objective, directions).all(1)
-    has_moved = jnp.vstack([here.params != objective.start, jnp.ones((1, objective.lanes), bool)])
-    runs_off = (is_endless[: size + 1] & has_moved).any(0)
+    has_moved = jnp.vstack([here.params != objective.start, jnp.ones((2, objective.lanes), bool)])
+    runs_off = (is_endless[: size + 2] & has_moved).any(0)
     has_lost_rank = inspection.rank < progress.peak_rank - total(1.0 * ~here.is_free)
     runs_off |= (~is_stationary | has_lost_rank) & _has_run_away(objective, here)
+
+    if objective.loss_rule.saturates and np.isfinite(objective.loss_rule.edges).any():
+        runs_off |= _is_separated(objective, here)
 
     is_parabola = (
         (rises[:size, -2:] > 0.05 * unit_rise) & (rises[:size, -2:] < 5 * unit_rise)
@@ -76,7 +79,9 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     is_deaf = (is_inert & ~objective.is_on_bound(here.params)).all(0) & (here.misfit > visible)
 
     failure = jnp.where(is_stalled, Status.STALLED, Status.MAX_ITER)
-    flat_rises = jnp.nan_to_num(rises, nan=jnp.inf).reshape(-1, objective.lanes)
+    # Far along a redundant direction, rounding alone can lower the loss.
+    noise = objective.eps * jnp.sqrt(((points * here.scale) ** 2).sum(2) * here.misfit)
+    flat_rises = jnp.nan_to_num(rises + 16 * noise, nan=jnp.inf).reshape(-1, objective.lanes)
     tol = objective.problem.limits.tol
     can_escape = flat_rises.min(0) < -10 * (level + tol**2 * objective.dispersion(here))
     status = jnp.where(
@@ -85,6 +90,16 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     lowest = flat_rises.argmin(0)[None, None]
     escape = jnp.take_along_axis(points.reshape(-1, *here.params.shape), lowest, 0)[0]
     status = jnp.where(runs_off, Status.UNBOUNDED, status)
+    if np.isfinite(objective.loss_rule.edges).any() and not objective.loss_rule.saturates:
+        is_walled = ~jnp.isfinite(rises[:size, np.flatnonzero(abs(_LADDER) == 0.01)]).all((0, 1))
+        status = jnp.where(is_walled & (status != Status.CONVERGED), Status.NOT_FINITE, status)
+
+    # Damping cannot fall through steps that rounding hides, as in a line through timestamps.
+    whole_step = objective.clip(here.params + inspection.step)
+    rise = objective.loss(whole_step) - here.loss
+    can_leap = ~is_stationary & (rise < objective.resolution(here) - 0.4 * inspection.decrement)
+    can_leap &= status != Status.CONVERGED
+    escape, can_escape = jnp.where(can_leap, whole_step, escape), can_escape | can_leap
     # Probes get a fit off a saddle, but do not stand in for a first-order optimizer that fails.
     may_escape = is_stationary | (objective.problem.structure.optimizer.value.curvature != "none")
     return Findings(
@@ -95,7 +110,7 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
 def _directions(objective: Objective, here: Quadratic) -> tuple[Array, Array]:
     """Directions to probe, each at a natural length, and the decrement by the full Hessian.
 
-    First come the axes and the flat part of the way travelled, all pointing onward.
+    First come the axes, the flat part of the way travelled and all of it, each pointing onward.
     """
     travelled = here.params - objective.start
     axes = axes_like(here.params)
@@ -115,7 +130,7 @@ def _directions(objective: Objective, here: Quadratic) -> tuple[Array, Array]:
     onward = jnp.where(travelled != 0, travelled, fallback)
     # A saddle of third order, such as a product of three zeros, needs all to move at once.
     together = jnp.where(scale == 0, onward, 0)
-    extras = jnp.stack([flat_way, combined(newton), together])
+    extras = jnp.stack([flat_way, travelled, combined(newton), together])
     directions = jnp.vstack([axes * onward, extras, vectors * unit * reach])
     return directions, -total(slopes * newton)
 
@@ -167,6 +182,22 @@ def _has_run_away(objective: Orthogonal, here: Quadratic) -> Array:
     has_faded = here.scale < 1e-6 * objective.at(objective.start).scale
     has_faded &= ~is_faint(objective, here)
     return (is_loose & has_grown & (dwarfs | has_faded) & _is_open(objective, here.params)).any(0)
+
+
+def _is_separated(objective: Orthogonal, here: Quadratic) -> Array:
+    """Whether some parameter is held only by observations that are met at the edge of y's range."""
+    seen, (low, high) = objective.observations, objective.loss_rule.edges
+    value, _, _ = objective.derivatives(objective.model(here.params), here.params)
+    is_met = ((seen.y == low) | (seen.y == high)) & (value < 1e-5) & (not objective.loss_rule.firth)
+    jacobian = jnp.pad(objective.model.jacobian(here.params), ((0, 0), (0, 1), (0, 0)))
+    is_free = ~objective.is_on_bound(here.params)
+
+    def kept_by(rows: Array) -> Array:
+        columns = triangle(jnp.where(rows[:, None], jacobian, 0))
+        return orthogonalize(columns, is_free, objective.rank_tolerance).is_kept
+
+    is_lost = kept_by(seen.is_used) & ~kept_by(seen.is_used & ~is_met)
+    return (is_lost & _is_open(objective, here.params - objective.start)).any(0)
 
 
 def _is_at_noise_floor(objective: Objective, here: Quadratic, decrement: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import UNROLL, inverse_or_zero, norm, rank_tolerance, total
+from jaxreg.core.numerics import UNROLL, inverse_or_zero, norm, total
 
 _FOLD = 8  # LLVM unrolls a sum this short, and then vectorizes the loop around it
 _SUMS_AT_ONCE = 15  # with more outputs it gives up
@@ -75,7 +75,7 @@ def inverse_root(matrix: Array, least_pivot: Array) -> tuple[Array, Array]:
     return work[size:] * roots, roots > 0
 
 
-def orthogonalize(columns: Array, is_free: Array) -> Factors:
+def orthogonalize(columns: Array, is_free: Array, tolerance: Any) -> Factors:
     """Least squares by modified Gram-Schmidt. The last of the columns is the residual.
 
     A column that the earlier ones span is set aside, so the later of two collinear ones goes.
@@ -92,7 +92,7 @@ def orthogonalize(columns: Array, is_free: Array) -> Factors:
         work, is_kept = state
         column = work[:, j]
         overlaps = total(column[:rows, None] * work[:rows])
-        least = rank_tolerance(work.dtype) ** 2 * total(column[rows:] ** 2)
+        least = tolerance**2 * total(column[rows:] ** 2)
         keep = is_free[j] & (overlaps[j] > least)
         inverse = jnp.where(keep, lax.rsqrt(jnp.where(keep, overlaps[j], 1)), 0)
         position = jnp.arange(size + 1)[:, None]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import product, total
+from jaxreg.core.numerics import inverse_or_zero, product, total
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
 from jaxreg.engine.model import Model
@@ -30,7 +30,10 @@ class NormalEquations(Objective):
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
         size = len(params)
         packed = size * (size + 1) // 2
-        sums = self._by_groups(NormalEquations._gram_sums, params)
+        is_linear = self.problem.structure.is_linear
+        sums = self._by_groups(
+            NormalEquations._design_sums if is_linear else NormalEquations._gram_sums, params
+        )
         gradient, misfit = sums[packed : packed + size], sums[packed + size]
         return Quadratic(
             params=params,
@@ -86,6 +89,18 @@ class NormalEquations(Objective):
         values = [] if self.loss_rule.is_least_squares else [terms.value]
         columns, values = lax.optimization_barrier(([*columns, terms.residual], values))
         return column_sums([columns[i] * columns[j] for i, j in _pairs(len(columns))] + values)
+
+    def _design_sums(self, params: list[Array]) -> Array:
+        """The same for a linear model, whose Jacobian is at hand and need not be stored again."""
+        value, slope, weight = self.derivatives(self.model(params), params)
+        parts = slope**2 * inverse_or_zero(weight), slope, weight, value
+        squares, slope, weight, value = lax.optimization_barrier(
+            [self.observations.weighted(part, 2) for part in parts]
+        )
+        slopes = (self.model.partial(self.model, params, i) for i in range(len(params)))
+        columns = [0 if own is None else own for own in slopes]
+        gram = [weight * columns[i] * columns[j] for i, j in _pairs(len(params))]
+        return column_sums([*gram, *(slope * column for column in columns), squares, value])
 
     def _hessian_sums(self, params: list[Array]) -> Array:
         """The packed Hessian; for least squares, only what it adds to the Gram matrix."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import apply, inverse_or_zero, product, total
+from jaxreg.core.numerics import apply, inverse_or_zero, product, rank_tolerance, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, diagonal, orthogonalize, triangle
@@ -68,6 +68,7 @@ class Objective(ABC):
         ]
         sums = column_sums(lax.stop_gradient(summed))
         self.n_obs, self.total_weight, self.y_squared, y_size, bad_values = sums
+        self.rank_tolerance = rank_tolerance(self.dtype, self.n_obs)
         underflows = (y_size > 0) & (y_size < math.sqrt(jnp.finfo(self.dtype).tiny / self.eps))
         self.is_bad = is_lane_bad | (bad_values > 0) | underflows | jnp.isinf(self.y_squared)
 
@@ -93,7 +94,7 @@ class Objective(ABC):
     def family_params(self, params: Array) -> dict[str, Array]:
         """What a family's own methods take. Any other loss runs only through its programs."""
         names = list(self.loss_rule.initial_params()) if self.loss_rule.is_family else []
-        own = self.model.flat(params)[-len(names) :] if names else []
+        own: Any = self.model.flat(params)[-len(names) :] if names else []
         return dict(zip(names, own, strict=True)) | self._statistics
 
     @abstractmethod
@@ -205,12 +206,17 @@ class Objective(ABC):
         if self.loss_rule.is_least_squares:
             residual = seen.residuals(prediction)
             return Terms(0.5 * residual**2, seen.weighted(jnp.ones_like(residual)), residual)
-        prediction = jnp.where(seen.is_used, prediction, seen.y)
-        programs, ones = self.problem.programs, jnp.ones_like(prediction)
-        value, slope = push(lambda mean: self._run(programs.loss, mean, params), prediction, ones)
-        root = jnp.sqrt(self._run(programs.weight, prediction, params))
+        value, slope, weight = self.derivatives(prediction, params)
+        root = jnp.sqrt(weight)
         residual = slope * inverse_or_zero(root)
         return Terms(seen.weighted(value, 2), seen.weighted(root), seen.weighted(residual))
+
+    def derivatives(self, prediction: Array, params: Params) -> tuple[Array, Array, Array]:
+        """Each observation's loss, slope and curvature, before its weight."""
+        prediction = jnp.where(self.observations.is_used, prediction, self.observations.y)
+        programs, ones = self.problem.programs, jnp.ones_like(prediction)
+        value, slope = push(lambda mean: self._run(programs.loss, mean, params), prediction, ones)
+        return value, slope, self._run(programs.weight, prediction, params)
 
     def loss(self, params: Array) -> Array:
         return self.values(self.model(params), params).sum(0) + self.penalty(params)
@@ -221,7 +227,9 @@ class Objective(ABC):
             return 0.0
         rows = self.rows(self.terms(self.model(params), params), params)
         columns = triangle(jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, 1), (0, 0))))
-        _, basis, is_kept = orthogonalize(columns, jnp.ones(params.shape, bool))
+        _, basis, is_kept = orthogonalize(
+            columns, jnp.ones(params.shape, bool), self.rank_tolerance
+        )
         # In this basis the information is the identity, where two terms give both derivatives.
         rows = product(rows, jnp.where(is_kept, basis, 0))
         gram = product(jnp.swapaxes(rows, 0, 1), rows)

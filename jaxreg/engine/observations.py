@@ -40,7 +40,8 @@ class Observations:
             self.x = tuple(map(_filled, data.x, x_axes))
         self._problem = problem
         self._y = _flat(y)
-        self._whitener, self.log_scale = None, 0.0
+        self._whitener: Any = None
+        self.log_scale: Any = 0.0
         if data.noise_cov is not None:
             self._whitener = _whitener(data.noise_cov, self.is_used)
             self.log_scale = jnp.log(jnp.diagonal(self._whitener)).sum(-1)
@@ -97,12 +98,15 @@ class Observations:
     def faults(self) -> tuple[Array, Array]:
         """Values that cannot be meant: a mask by observation, and one by lane for all else."""
         data = self._problem.data
+        is_clean = self._problem.structure.x_axes is None
+        data = data._replace(x=()) if is_clean else data
         masks: list[Any] = [mask for mask, _ in data.faults(self._problem.structure.loss.value)]
-        masks = [mask for mask in masks if mask is not False] + list(map(jnp.isnan, self.x))
+        masks = [mask for mask in masks if mask is not False]
+        masks += [] if is_clean else map(jnp.isnan, self.x)
         of_y = [mask for mask in masks if mask.shape == data.y.shape]
         others = [_flat(mask).any(0) for mask in masks if mask.shape != data.y.shape]
         return _flat(functools.reduce(operator.or_, of_y)), functools.reduce(
-            operator.or_, others, False
+            operator.or_, others, jnp.array(False)
         )
 
 

@@ -24,7 +24,9 @@ class Orthogonal(Objective):
             columns = jnp.vstack([columns, self._loss_rows(prediction, params)])
         root = triangle(columns)
         if self.loss_rule.firth:  # the residual takes in the penalty's gradient
-            _, basis, is_kept = orthogonalize(root, jnp.ones(params.shape, bool))
+            _, basis, is_kept = orthogonalize(
+                root, jnp.ones(params.shape, bool), self.rank_tolerance
+            )
             basis = jnp.where(is_kept, basis, 0)
             step = apply(basis, total(basis * self.penalty_gradient(params)[:, None]))
             root = root.at[:, -1].add(apply(root[:, :-1], step))
@@ -50,7 +52,7 @@ class Orthogonal(Objective):
         residual = here.curvature[:, -1] + (0 if shift is None else apply(root, shift))
         ridge = jnp.pad(axes_like(here.params) * damping, ((0, 0), (0, 1), (0, 0)))
         columns = jnp.vstack([jnp.concatenate([root, residual[:, None]], 1), ridge])
-        factors = orthogonalize(columns, is_free)
+        factors = orthogonalize(columns, is_free, self.rank_tolerance)
         return Move(factors.step, jnp.where(factors.is_kept, factors.basis, 0))
 
     def curvature_along(self, here: Quadratic, step: Array) -> Array:
@@ -71,12 +73,12 @@ class Orthogonal(Objective):
         return -apply(move.basis, total(move.basis * force[:, None]))
 
     def inspect(self, here: Quadratic, is_due: Array) -> tuple[Quadratic, Inspection]:
-        step, _, is_kept = orthogonalize(here.curvature, here.is_free)
+        step, _, is_kept = orthogonalize(here.curvature, here.is_free, self.rank_tolerance)
         rank = total(is_kept.astype(self.dtype))
         return here, Inspection(step, self.curvature_along(here, step), rank)
 
     def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
-        _, basis, is_kept = orthogonalize(here.curvature, is_free)
+        _, basis, is_kept = orthogonalize(here.curvature, is_free, self.rank_tolerance)
         return basis, is_kept
 
 

@@ -14,7 +14,7 @@ from jaxreg.core.status import Status
 from jaxreg.engine.errors import errors, information
 from jaxreg.engine.examine import allowed_distance, examine, is_faint
 from jaxreg.engine.linalg import inverse_root
-from jaxreg.engine.loop import Outcome, begin, has_settled, is_near, minimize
+from jaxreg.engine.loop import NEAR, Outcome, begin, has_settled, is_near, minimize
 from jaxreg.engine.matrix_free import MatrixFree
 from jaxreg.engine.normal_equations import NormalEquations
 from jaxreg.engine.objective import Objective
@@ -54,6 +54,13 @@ def attempt(
     """Minimize, and verify the plain cases. The other lanes come back RUNNING or DOUBTFUL."""
     outcome = minimize(objective, progress, is_wanted, most_running)
     objective, outcome = _for_verdict(objective, outcome)
+    if objective.problem.structure.batch_size is not None:
+        # No minibatch step is ever refused, so a run can blow up and stay finite.
+        first = objective.loss(objective.start)
+        has_diverged = outcome.here.loss - first > 1e3 * (abs(first) + objective.y_squared)
+        outcome = outcome._replace(
+            status=jnp.where(has_diverged, Status.NOT_FINITE, outcome.status)
+        )
     return objective.arranged(functools.partial(_verified, objective), outcome)
 
 
@@ -148,7 +155,25 @@ def _first_order_status(objective: Objective, outcome: Outcome) -> Array:
     distance = allowed_distance(objective, outcome.status)
     is_verified = is_near(objective, here, inspection.decrement, distance) & (here.scale > 0).any(0)
     failure = jnp.where(outcome.status == Status.CONVERGED, Status.STALLED, outcome.status)
-    return jnp.where(_has_ended(outcome.status) & is_verified, Status.CONVERGED, failure)
+    status = jnp.where(is_verified, Status.CONVERGED, failure)
+    status = jnp.where(is_verified & _falls_for_ever(objective, here), Status.UNBOUNDED, status)
+    return jnp.where(_has_ended(outcome.status), status, failure)
+
+
+def _falls_for_ever(objective: Objective, here: Quadratic) -> Array:
+    """Whether the parameters that no longer matter could go on as they came, at no cost."""
+    travelled, level = here.params - objective.start, objective.resolution(here)
+    is_spent = abs(travelled) * here.scale < NEAR * jnp.sqrt(objective.dispersion(here) + level)
+    ways = jnp.stack([travelled, jnp.where(is_spent, travelled, 0)])
+
+    def rises(multiple: float) -> Array:
+        points = here.params + multiple * ways
+        is_open = (objective.clip(points) == points).all(1)
+        return jnp.where(is_open, lax.map(objective.loss, points) - here.loss, jnp.inf)
+
+    return (
+        (rises(3) <= level) & (rises(-1) > 1e3 * level + NEAR * objective.dispersion(here))
+    ).any(0)
 
 
 def _is_plain_optimum(
@@ -160,9 +185,10 @@ def _is_plain_optimum(
     is_stationary = is_near(
         objective, here, inspection.decrement, allowed_distance(objective, reason)
     )
-    hessian = information(objective, here, basis, is_kept)
-    _, is_curved = inverse_root(hessian, jnp.full(is_kept.shape, 0.01))
-    is_sound = is_kept & is_curved & ~is_faint(objective, here)
+    is_sound = is_kept & ~is_faint(objective, here)
+    if not (objective.problem.structure.is_linear and objective.loss_rule.is_convex):
+        hessian = information(objective, here, basis, is_kept)
+        is_sound &= inverse_root(hessian, jnp.full(is_kept.shape, 0.01))[1]
     if not objective.is_careful:
         inflation = norm(jnp.swapaxes(basis, 0, 1)) * here.scale
         is_sound &= inflation**2 * objective.eps < 1e-5 + 1e4 * objective.eps

@@ -24,12 +24,12 @@ class Summary(NamedTuple):
 class Evaluated(NamedTuple):
     """A model at its data. Under `noise_cov`, everything is whitened."""
 
-    y: Array
-    weights: Array  # zero where unused
-    prediction: Array
-    losses: Array  # weighted
-    baseline: Array  # the null model's prediction is this, plus a multiple of `constant`
-    constant: Array
+    y: Any
+    weights: Any  # zero where unused
+    prediction: Any
+    losses: Any  # weighted
+    baseline: Any  # the null model's prediction is this, plus a multiple of `constant`
+    constant: Any
     params: Any  # the loss's own, for a family
     log_scale: Any = 0.0  # of the whitening
 
@@ -96,7 +96,6 @@ def _best_constant(loss: Loss, at: Evaluated, parts: tuple[int, ...]) -> Array:
 
     start = typical_predictor(loss, y, weights, at.params) - sums(at.baseline) / sums(1 + 0 * y)
     start = jnp.where(constant == 0, 0, start)
-    state = lax.while_loop(
-        lambda state: state[2] & (state[0] < _MOST_NULL_STEPS), improve, (0, start, True)
-    )
+    first: Any = 0, start, True
+    state = lax.while_loop(lambda state: state[2] & (state[0] < _MOST_NULL_STEPS), improve, first)
     return state[1] * constant

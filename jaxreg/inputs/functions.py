@@ -141,6 +141,10 @@ def call_model(model: Callable[[Any, Any], Any], params: Any, x: Any) -> jax.Arr
             raise ValueError(
                 f"model reads {error}, which is in neither init nor x. Add it."
             ) from error
+        except TypeError as error:
+            if "Indexer must have integer" in str(error):
+                error.add_note("An x with missing values holds floats: index with x.astype(int).")
+            raise
         if prediction is None or isinstance(prediction, dict):
             raise TypeError(
                 f"model must return one array, the mean of y, not {type(prediction).__name__}."

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from jaxreg.losses.linked import Linked
 from jaxreg.optimizers.optax_adapter import OptaxAdapter
 from jaxreg.runtime.routes import goes_one_by_one
 from jaxreg.tracing.fingerprint import Keyed, by_attributes, freeze
+from jaxreg.tracing.program import Program
 
 MOST_PARAMETERS = 2000  # for anything that forms a Jacobian or a covariance
 MOST_JACOBIAN_ENTRIES = 2**29
@@ -115,7 +116,13 @@ class Plan:
             self.is_complex,
         )
         self._traced_at = self._specs(x), shapes.dataset_shape(y_shape, ranks)
-        self._model = model = self._functions.trace_model(*self._traced_at)
+        known: list[Program] = []
+        if request.linear is not None:  # it reads no globals, and tracing is most of a small fit
+            known = _traces(
+                request.linear.signature, (*self._specs(x), self._dtype, y_shape, *ranks)
+            )
+        known[:] = known or [self._functions.trace_model(*self._traced_at)]
+        self._model = model = known[0]
         self.shape: Shape = model.jaxpr.outvars[0].aval.shape[: -1 if self.is_complex else None]
         if groups is None:
             self.batch_shape = y_shape[: len(y_shape) - len(self.shape)]
@@ -365,6 +372,12 @@ def check_jacobian_size(parameters: int, entries: int, what: str) -> None:
             f"the limits are {MOST_JACOBIAN_ENTRIES:,} and {MOST_PARAMETERS:,}. Larger problems "
             "can be fitted, without errors, by jaxreg.optimizers.LBFGS() or an optax optimizer."
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _traces(signature: Hashable, shapes: Hashable) -> list[Program]:
+    """Holds a linear model's program, once it has been traced."""
+    return []
 
 
 def _as_pairs(y: Any) -> Any:

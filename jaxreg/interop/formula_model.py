@@ -1,5 +1,6 @@
 """A formula as a linear model, whose x is its encoded design."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +35,10 @@ class FormulaModel(LinearModel):
 
     def __call__(self, params: Any, x: Any) -> Any:
         return self.predictor(params, x)
+
+    @property
+    def signature(self) -> Hashable:
+        return len(self.formula.names), self.intercept, self.formula.sparse_positions
 
     def zeros(self, x_shapes: list[tuple[int, ...]]) -> dict[str, Any]:
         return dict.fromkeys(self.formula.names, 0.0)

@@ -35,7 +35,7 @@ class Binomial(Family):
 
     def value(self, prediction: Array, y: Array, params: Any) -> Array:
         is_valid = (prediction >= 0) & (prediction <= 1)
-        return jnp.where(is_valid, half_deviance(*_logs(prediction, y), y), jnp.inf)
+        return jnp.where(is_valid, half_deviance(_logs(prediction, y), y), jnp.inf)
 
     def variance(self, mean: Any, params: Any) -> Any:
         return mean * (1 - mean)
@@ -48,24 +48,32 @@ class Binomial(Family):
 
     def log_likelihood(self, total: Array, y: Array, weights: Array, is_scale_known: bool) -> Array:
         ways = gammaln(weights + 1) - gammaln(weights * y + 1) - gammaln(weights * (1 - y) + 1)
-        return (ways + weights * _log_probability(*_logs(y, y), y)).sum(0) - total
+        return (ways + weights * _log_probability(_logs(y, y), y)).sum(0) - total
 
     def quantiles(self, tails: Any, variance: Any, forecast: Forecast) -> Any:
         from scipy.stats import betabinom
 
+        if np.any(abs(forecast.weights - np.round(forecast.weights)) > 1e-6 * forecast.weights):
+            raise ValueError("A Binomial prediction band needs whole numbers of trials in weights.")
         trials, mean = np.round(forecast.weights), np.clip(forecast.mean, 1e-15, 1 - 1e-15)
         correlation = (variance * trials / (mean * (1 - mean)) - 1) / np.maximum(trials - 1, 1)
         size = 1 / np.clip(correlation, 1e-7, 1 - 1e-7) - 1
         return betabinom.ppf(tails, trials, size * mean, size * (1 - mean)) / trials
 
 
-def half_deviance(log_mean: Array, log_complement: Array, y: Array) -> Array:
-    return _log_probability(*_logs(y, y), y) - _log_probability(log_mean, log_complement, y)
+def half_deviance(logs: tuple[Array, Array], y: Array) -> Array:
+    """From the logarithms of the mean and of its complement."""
+    return _log_probability(_logs(y, y), y) - _log_probability(logs, y)
 
 
 def _logs(mean: Array, y: Array) -> tuple[Array, Array]:
-    return jnp.log(jnp.where(y > 0, mean, 1)), jnp.log(jnp.where(y < 1, 1 - mean, 1))
+    rest = 1 - mean
+    return jnp.log(jnp.where(y + mean > 0, mean, 1)), jnp.log(jnp.where(1 - y + rest > 0, rest, 1))
 
 
-def _log_probability(log_mean: Array, log_complement: Array, y: Array) -> Array:
-    return jnp.where(y > 0, y * log_mean, 0) + jnp.where(y < 1, (1 - y) * log_complement, 0)
+def _log_probability(logs: tuple[Array, Array], y: Array) -> Array:
+    success, failure = (
+        share * jnp.where((share > 0) | (log > -jnp.inf), log, 0)
+        for share, log in zip((y, 1 - y), logs, strict=True)
+    )
+    return success + failure

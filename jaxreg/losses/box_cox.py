@@ -44,7 +44,7 @@ class BoxCox(Loss):
     def initial_params(self) -> Any:
         return {"lambda": 1.0}
 
-    def statistics(self, y: Array, counts: Array) -> dict[str, Array]:
+    def statistics(self, y: Any, counts: Any) -> dict[str, Any]:
         # In units of the geometric mean, the likelihood's Jacobian term drops out.
         xp = namespace(y)
         return {"centre": xp.exp((counts * xp.log(y)).sum(0) / xp.maximum(counts.sum(0), 1))}

@@ -102,7 +102,8 @@ class NegativeBinomial(Poisson):
 
 
 def _y_log_ratio(mean: Array, y: Array) -> Array:
-    return y * jnp.log(jnp.where(y > 0, mean * (1 / jnp.where(y > 0, y, 1)), 1))
+    # A zero count keeps the mean in the logarithm, for the derivative in y.
+    return y * jnp.log(jnp.where(y + mean > 0, mean * (1 / jnp.where(y > 0, y, 1)), 1))
 
 
 def _log1p_over(u: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jaxreg.core.protocols import Loss
 from jaxreg.losses.binomial import Binomial, half_deviance
 from jaxreg.losses.box_cox import BoxCox, LinearBoxCox
+from jaxreg.losses.counts import Poisson
 from jaxreg.losses.family import least_weight
 from jaxreg.losses.links import LINKS
 
@@ -26,7 +27,7 @@ class Linked(Loss):
         self.base, self.name = base, name
         self.information, self.has_unit_scale = base.information, base.has_unit_scale
         self.requirement, self.least_params = base.requirement, base.least_params
-        self.firth = base.firth
+        self.firth, self.saturates = base.firth, LINKS[name].limits[0] == 0
         # Where the link never reaches an edge of y's range, no predictor need be infinite.
         low, high = (
             edge if edge == limit else sign * jnp.inf
@@ -40,7 +41,9 @@ class Linked(Loss):
 
     def value(self, prediction: Array, y: Array, params: Any) -> Array:
         if (logs := self._logs) is not None:
-            return half_deviance(*logs(prediction), y)
+            return half_deviance(logs(prediction), y)
+        if self._is_log_linear:  # with no logarithm of the mean, its slope needs no division
+            return jnp.exp(prediction) - y - y * (prediction - jnp.log(jnp.where(y > 0, y, 1)))
         return self.base.value(self.response(prediction, params), y, params)
 
     def weight(self, prediction: Array, y: Array, params: Any) -> Array:
@@ -48,6 +51,8 @@ class Linked(Loss):
         if (logs := self._logs) is not None:
             rise, fall = jax.jvp(logs, (prediction,), (ones,))[1]
             weight = -rise * fall
+        elif self._is_log_linear:
+            weight = jnp.exp(prediction)
         else:
             mean, slope = jax.jvp(LINKS[self.name].mean, (prediction,), (ones,))
             weight = slope * self.base.weight(mean, y, params) * slope
@@ -70,7 +75,7 @@ class Linked(Loss):
     def initial_params(self) -> Any:
         return self.base.initial_params()
 
-    def statistics(self, y: Array, counts: Array) -> dict[str, Array]:
+    def statistics(self, y: Any, counts: Any) -> dict[str, Any]:
         return self.base.statistics(y, counts)
 
     def noise_unit(self, params: Any) -> Any:
@@ -81,6 +86,14 @@ class Linked(Loss):
 
     def log_likelihood(self, total: Array, y: Array, weights: Array, is_scale_known: bool) -> Array:
         return self.base.log_likelihood(total, y, weights, is_scale_known)
+
+    @property
+    def is_convex(self) -> bool:
+        return self._is_log_linear or (self._logs is not None and not self.firth)
+
+    @property
+    def _is_log_linear(self) -> bool:
+        return type(self.base) is Poisson and self.name == "log"
 
     @property
     def _logs(self) -> Any:

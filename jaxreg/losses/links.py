@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, nn
+from jax import Array
 from jax.scipy.special import log_ndtr
 
 from jaxreg.core.numerics import namespace, special_functions
@@ -26,7 +26,9 @@ def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
 
 
 def _logit_logs(eta: Array) -> tuple[Array, Array]:
-    return nn.log_sigmoid(eta), nn.log_sigmoid(-eta)
+    rise, fall = jnp.where(eta > 0, eta, 0), jnp.where(eta > 0, 0, eta)
+    rest = jnp.log1p(jnp.exp(fall - rise))
+    return fall - rest, -rise - rest
 
 
 def _reciprocal_power(power: float) -> Link:

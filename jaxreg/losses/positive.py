@@ -23,10 +23,11 @@ class _PowerVariance(Family):
             return jnp.expm1(power * log_ratio) / power if power else log_ratio
 
         size = jnp.where(y > 0, y, 1)
-        log_ratio = jnp.log(jnp.where(y > 0, prediction / size, 1))
+        log_ratio = jnp.log(jnp.where(y + prediction > 0, prediction / size, 1))
         value = size ** (2 - self.power) * (integral(2 - self.power) - integral(1 - self.power))
         if self.power < 2:
-            value = jnp.where(y > 0, value, prediction ** (2 - self.power) / (2 - self.power))
+            at_zero = prediction ** (2 - self.power) / (2 - self.power)
+            value = jnp.where(y > 0, value, at_zero - y * integral(1 - self.power))
         return jnp.where(prediction >= 0, value, jnp.inf)
 
     def variance(self, mean: Any, params: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.numerics import namespace, special
+from jaxreg.core.numerics import namespace, special, t_tail
 from jaxreg.core.problem import Errors, Role, Solution
 from jaxreg.core.status import Status
 from jaxreg.engine.details import Details
@@ -112,7 +112,7 @@ class Flat:
         with np.errstate(all="ignore"):
             ratio = abs(self.estimates / self.errors.stderr)
         is_tested = self.errors.roles == Role.IDENTIFIED.value
-        tail = special("stdtr", self.test_dof[..., None], -ratio)
+        tail = t_tail(self.test_dof[..., None], ratio)
         return self.if_usable(self.spread(self.xp.where(is_tested, 2 * tail, np.nan), np.nan))
 
     def interval(self, level: float) -> tuple[Any, Any]:

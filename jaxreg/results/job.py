@@ -169,7 +169,7 @@ class Job:
     ) -> Pieces:
         """A function of `(problem or dataset, params, lengths)` over blocks of `rows`."""
         sizes = len(rows), math.prod(self.plan.shape), params.shape[-1]
-        is_on_host = on_host and self.direct and goes_one_by_one(None, *sizes)
+        is_on_host = on_host and self.direct and goes_one_by_one(self.request.loss, *sizes)
         for problem, places, own in self.parts_of(rows):
             lengths = np.full(len(places), self.plan.shape[0])
             if self.groups is not None:

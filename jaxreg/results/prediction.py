@@ -91,6 +91,7 @@ def derive(flat: Flat, function: Callable[..., Any], *arrays: Any, wants_errors:
         return over_datasets(one, inputs, flat.shape, is_traced=is_traced())
 
 
+@np.errstate(all="ignore")
 def band(
     flat: Flat, x: Any, kind: str, level: float, scale: Any, sigma: Any, weights: Any
 ) -> tuple[Any, Any]:

@@ -92,7 +92,7 @@ class Sample:
             arrays |= {"lower": lower, "upper": upper}
         if counts is not None:
             arrays["counts"] = counts.reshape(len(members), *self._shape)
-        own = {name: PerDataset(a.astype(dtype).__getitem__) for name, a in arrays.items()}
+        own: Any = {name: PerDataset(a.astype(dtype).__getitem__) for name, a in arrays.items()}
         tol = np.asarray(1e-5 if pinned is not None else problem.limits.tol or 1e-7, dtype)
         problem = replace(
             problem,

@@ -189,7 +189,12 @@ class _Run:
             # A bold quick step may have landed on a plateau, so begin again as a single fit would.
             anew = tiles.Restart(stop.params * np.nan, 0 * stop.steps, 0 * stop.peak_rank)
             solution = self._settled(self.problem, rows, anew)
-            was_lower = self.solution.loss[rows] < solution.loss - 1e-3 * abs(solution.loss)
+            quick = self.solution
+            with np.errstate(all="ignore"):  # huge parameters can lower a loss by rounding alone
+                blur = (
+                    16 * np.finfo(self.dtype).eps * np.sqrt(quick.size[rows] * quick.misfit[rows])
+                )
+                was_lower = quick.loss[rows] + blur < solution.loss - 1e-3 * abs(solution.loss)
             self._store(rows, solution)
             if was_lower.any():
                 brief = _capped(self.problem, _QUICK_STEPS + 100)

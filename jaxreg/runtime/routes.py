@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.core.linear import LinearModel
 from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.protocols import Loss
 from jaxreg.core.status import Status
 from jaxreg.direct.dataset import Dataset
 from jaxreg.direct.solve import is_unusable, solve
@@ -17,6 +18,7 @@ from jaxreg.runtime.host import solve_on_host
 from jaxreg.runtime.precision import precision
 
 _FEW = 64  # so many datasets are solved one by one before the engine could compile
+_FEW_IF_INTRICATE = 1000  # it compiles longer for Firth's penalty or a loss's own parameters
 _LARGE_DESIGN = 2**16
 _MANY_COLUMNS = 32
 _SHARED_VALUES = 2**18
@@ -24,10 +26,11 @@ _SHARED_VALUES = 2**18
 Pieces = Iterator[tuple[np.ndarray, Solution]]
 
 
-def goes_one_by_one(loss: Any, count: int, observations: int, parameters: int) -> bool:
+def goes_one_by_one(loss: Loss, count: int, observations: int, parameters: int) -> bool:
     """Whether a problem that can be solved directly is better off that way than in lanes."""
     is_large = parameters > _MANY_COLUMNS or observations * parameters > _LARGE_DESIGN
-    return count <= _FEW or is_large or isinstance(loss, BoxCox)
+    few = _FEW_IF_INTRICATE if loss.firth or loss.initial_params() else _FEW
+    return count <= few or is_large or isinstance(loss, BoxCox)
 
 
 def solve_problem(
@@ -63,7 +66,6 @@ def solve_problem(
         found = solve_on_host(own, len(rows), is_batch=True, on_done=on_done)
         # What lanes leave undecided gets the centring and the refinement of the direct solver.
         is_open = np.isin(found.status, (Status.MAX_ITER, Status.STALLED, Status.NOT_FINITE))
-        is_open &= found.steps < problem.limits.max_iter
         if len(rows) == count and not is_open.any():
             return found
         on_done(-len(rows))
