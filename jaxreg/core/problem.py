@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreg.core.numerics import namespace
 from jaxreg.core.protocols import Loss, Optimizer
 from jaxreg.tracing.fingerprint import Keyed
 from jaxreg.tracing.program import Program
@@ -34,7 +35,7 @@ class Data(NamedTuple):
         yield abs(self.y) == np.inf, f"y has an infinite value. {mend}"
         yield loss.rejects(self.y), f"y must be {loss.requirement} for {loss!r}. {mend}"
         for leaf in self.x:
-            yield (leaf == np.inf) | (leaf == -np.inf), f"x has an infinite value. {mend}"
+            yield namespace(leaf).isinf(leaf), f"x has an infinite value. {mend}"
         if self.sigma is not None:
             bad = (self.sigma <= 0) | (self.sigma == np.inf)
             yield bad, f"sigma must be positive and finite. {mend}"

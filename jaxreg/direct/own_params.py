@@ -46,7 +46,9 @@ def transformed_y(dataset: Dataset, power: float, centre: float) -> tuple[np.nda
     """
     constant = float(transform(np.float64(centre), power))
     rest = (0 if dataset.has_intercept else constant) - dataset.baseline
-    z = transform(dataset.y[:, 0] / centre, power) + rest / centre**power
+    z = transform(dataset.y[:, 0] / centre, power)
+    if np.any(rest):
+        z = z + rest / centre**power
     return z[:, None], constant if dataset.has_intercept else 0.0
 
 

@@ -1,9 +1,7 @@
 """From a request to the validated problems that the engine solves."""
 
-import functools
-import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,26 +10,20 @@ import numpy as np
 
 from jaxreg.core.numerics import namespace
 from jaxreg.core.problem import Data, Limits, Problem, Programs, Structure
-from jaxreg.core.protocols import Loss, Optimizer
 from jaxreg.inputs import shapes
 from jaxreg.inputs.arrays import Each, as_floats
-from jaxreg.inputs.batch import Feed, common, feed_of, per_dataset
-from jaxreg.inputs.functions import Functions, Shape, Spec
-from jaxreg.inputs.parameters import Parameters, read_layout
-from jaxreg.inputs.predictors import Predictors
+from jaxreg.inputs.batch import Feed, common, per_dataset
+from jaxreg.inputs.keys import keyed_loss, keyed_optimizer
+from jaxreg.inputs.parameters import Parameters
+from jaxreg.inputs.reading import Axes, Reading
 from jaxreg.inputs.request import Request, read_parameter
-from jaxreg.losses.linked import Linked
-from jaxreg.optimizers.optax_adapter import OptaxAdapter
 from jaxreg.runtime.routes import goes_one_by_one
-from jaxreg.tracing.fingerprint import Keyed, by_attributes, freeze
-from jaxreg.tracing.program import Program
+from jaxreg.tracing.fingerprint import Keyed, freeze
 
 MOST_PARAMETERS = 2000  # for anything that forms a Jacobian or a covariance
 MOST_JACOBIAN_ENTRIES = 2**29
 _UNASKED_PARAMETERS = 100  # up to here, a first-order fit is verified as any other is
 _UNASKED_JACOBIAN_ENTRIES = 2**24
-
-Axes = tuple[int | None, ...]
 
 
 class Part(NamedTuple):
@@ -47,10 +39,11 @@ class Plan:
 
     def __init__(self, request: Request) -> None:
         self._request, self._dtype = request, request.settings.dtype
-        self.is_complex = np.iscomplexobj(request.y)
-        programs = self._find_reading()
+        self.reading = reading = Reading(request)
+        self.shape, self.batch_shape = reading.shape, reading.batch_shape
+        self.is_complex, programs = reading.is_complex, reading.programs
         self.parameters = Parameters(
-            self._init,
+            self.reading.init,
             request.loss,
             request.bounds,
             request.fixed,
@@ -58,106 +51,15 @@ class Plan:
             batch_shape=self.batch_shape,
             dtype=self._dtype,
         )
-        self._optimizer = self._keyed_optimizer()
+        self._optimizer = keyed_optimizer(request.settings.optimizer, self.parameters, self._dtype)
         is_regular = request.groups is None
         self.parts = (
             [self._regular_part(programs)] if is_regular else list(self._group_parts(programs))
         )
 
-    def is_model_unchanged(self) -> bool:
-        again, model = self._functions.trace_model(*self._traced_at), self._model
-        # A model with a callback has a new key at each trace.
-        return model.is_opaque or (
-            again.code == model.code and freeze(again.constants) == freeze(model.constants)
-        )
-
-    def _find_reading(self) -> Programs:
-        """Try the readings of x and of the batch's axes until the model gives y's shape."""
-        request = self._request
-        all_ranks = list(range(request.y.ndim - 1, -1, -1))
-        choices = [all_ranks if request.is_batch and request.groups is None else [0]]
-        if request.each_values and request.groups is None:
-            choices = [[rank] for rank in shapes.batch_ranks(request.y.shape, request.each_values)]
-        errors = []
-        for predictors, ranks in itertools.product(request.x_readings, choices):
-            try:
-                return self._functions_for(predictors, ranks)
-            except (TypeError, ValueError, IndexError, AttributeError) as error:
-                errors.append(error)
-        if request.is_batch and "each(" not in str(errors[0]):
-            errors[0].add_note("In a batch, wrap x or init that differs by dataset in each(...).")
-        raise errors[0]
-
-    def _functions_for(self, predictors: Predictors, ranks: Sequence[int]) -> Programs:
-        request, groups = self._request, self._request.groups
-        y_shape = request.y.shape
-        self.predictors, self.batch_shape = predictors, y_shape[: ranks[0]]
-        if groups is not None:
-            self.batch_shape, y_shape = (
-                groups.labels.shape,
-                (int(groups.lengths.max()), *y_shape[1:]),
-            )
-        x = self._x_feeds(y_shape[0])
-        self._init = request.init
-        if request.linear is not None:
-            self._init = _linear_init(
-                request.linear.zeros([feed.shape for feed in x]), request.init
-            )
-        layouts = [
-            read_layout(tree, "init", read_parameter, self.batch_shape)[0]
-            for tree in (self._init, request.loss.initial_params())
-        ]
-        self._functions = Functions(
-            request.predictor,
-            request.loss,
-            (layouts[0], layouts[1]),
-            predictors.skeleton,
-            self._dtype,
-            self.is_complex,
-        )
-        self._traced_at = self._specs(x), shapes.dataset_shape(y_shape, ranks)
-        known: list[Program] = []
-        if request.linear is not None:  # it reads no globals, and tracing is most of a small fit
-            known = _traces(
-                request.linear.signature, (*self._specs(x), self._dtype, y_shape, *ranks)
-            )
-        known[:] = known or [self._functions.trace_model(*self._traced_at)]
-        self._model = model = known[0]
-        self.shape: Shape = model.jaxpr.outvars[0].aval.shape[: -1 if self.is_complex else None]
-        if groups is None:
-            self.batch_shape = y_shape[: len(y_shape) - len(self.shape)]
-        if request.is_batch and len(y_shape) > 1 and not self.batch_shape:
-            raise ValueError(
-                f"model predicts all of y, shape {y_shape}, so this is no batch. Wrap an x that "
-                "differs by dataset in each(...), or use fit for one dataset."
-            )
-        self.predictors = predictors.only(model.reads[len(layouts[0].shapes) :])
-        return self._functions.with_loss(model)
-
-    def _column_axes(self) -> Axes:
-        """With `by`, the axis of each leaf of x that is as long as y."""
-        length = len(self._request.y)
-        return tuple(
-            None if isinstance(leaf, Each) or length not in leaf.shape else leaf.shape.index(length)
-            for leaf in self.predictors.leaves
-        )
-
-    def _x_feeds(self, length: int) -> list[Feed]:
-        groups, leaves = self._request.groups, self.predictors.leaves
-        feeds = [feed_of(leaf, self.batch_shape, "x") for leaf in leaves]
-        if groups is not None:
-            for i, axis in enumerate(self._column_axes()):
-                if axis is not None:
-                    feeds[i] = groups.feed(leaves[i], axis, length)
-        predictors, dtype = self.predictors, self._dtype
-        return [feed.map(lambda array: predictors.cast(array, dtype)) for feed in feeds]
-
-    def _specs(self, x: Sequence[Feed]) -> list[Spec]:
-        return [Spec(feed.shape, feed.take(np.arange(1)).dtype) for feed in x]
-
     def _regular_part(self, programs: Programs) -> Part:
         request, shape = self._request, self.shape
-        x, y = self._x_feeds(0), self._as_observed(per_dataset(request.y, self.batch_shape))
+        x, y = self.reading.x_feeds(0), self._as_observed(per_dataset(request.y, self.batch_shape))
         noise = [
             None if value is None else shapes.noise_feed(value, name, self.batch_shape, shape)
             for name, value in (
@@ -172,8 +74,8 @@ class Plan:
         sizes = math.prod(self.batch_shape), math.prod(shape), self.parameters.size
         pads &= request.noise_cov is None
         pads &= not (request.is_direct and goes_one_by_one(request.loss, *sizes))
-        x_axes = self._x_axes(programs, x, shape)
-        if pads and (found := self._pointwise(programs, x, shape, 0, length)):
+        x_axes = self.reading.x_axes(programs, x, shape)
+        if pads and (found := self.reading.pointwise(programs, x, shape, 0, length)):
             programs, axes = found
             x = [
                 f if axis is None else f.padded(axis, length)
@@ -185,16 +87,17 @@ class Plan:
         return Part(problem, None, math.prod(self.batch_shape))
 
     def _group_parts(self, programs: Programs) -> Iterator[Part]:
-        request, groups, functions = self._request, self._request.groups, self._functions
+        request, groups, functions = self._request, self._request.groups, self.reading.functions
         assert groups is not None
-        axes, x = self._column_axes(), self._x_feeds(self.shape[0])
+        axes, x = self.reading.column_axes(), self.reading.x_feeds(self.shape[0])
         is_pointwise = (
-            functions.resized(programs, self._specs(x), axes, 0, self.shape[0] + 8) is not None
+            functions.resized(programs, self.reading.specs(x), axes, 0, self.shape[0] + 8)
+            is not None
         )
-        x_axes = self._x_axes(programs, x, self.shape, axes)
+        x_axes = self.reading.x_axes(programs, x, self.shape, axes)
         for datasets, length in shapes.by_length(groups.lengths, is_pointwise=is_pointwise):
-            x, shape = self._x_feeds(length), (length, *self.shape[1:])
-            model = functions.trace_model(self._specs(x), shapes.dataset_shape(shape, [0]))
+            x, shape = self.reading.x_feeds(length), (length, *self.shape[1:])
+            model = functions.trace_model(self.reading.specs(x), shapes.dataset_shape(shape, [0]))
             y = self._as_observed(groups.feed(request.y, 0, length, is_y=True))
             noise = [
                 self._group_noise(request.sigma, "sigma", length),
@@ -217,43 +120,6 @@ class Plan:
         dtype = self._dtype
         y = y.map(lambda array: as_floats(array, dtype))
         return y.map(_as_pairs, (*y.shape, 2)) if self.is_complex else y
-
-    def _pointwise(
-        self, programs: Programs, x: Sequence[Feed], shape: Shape, y_axis: int, length: int
-    ) -> tuple[Programs, Axes] | None:
-        for axes in shapes.row_axes([feed.shape for feed in x], shape, y_axis):
-            if other := self._functions.resized(programs, self._specs(x), axes, y_axis, length):
-                return other, axes
-        return None
-
-    @functools.cached_property
-    def _is_x_clean(self) -> bool:
-        """Whether x is known to be finite, from one quick pass."""
-        arrays = [getattr(leaf, "value", leaf) for leaf in self.predictors.leaves]
-        with np.errstate(all="ignore"):
-            return all(namespace(a) is np and np.isfinite(a.sum()) for a in arrays)
-
-    def _x_axes(
-        self, programs: Programs, x: Sequence[Feed], shape: Shape, known: Axes | None = None
-    ) -> tuple[Axes, ...] | None:
-        """`Structure.x_axes`, where it is needed."""
-        if self._is_x_clean and self._request.settings.batch_size is None:
-            return None
-        by_y_axis = []
-        for y_axis, size in enumerate(shape):
-            if y_axis == 0 and known is not None:
-                is_proved = self._functions.resized(programs, self._specs(x), known, 0, size + 8)
-                by_y_axis.append(known if is_proved else None)
-            else:
-                found = self._pointwise(programs, x, shape, y_axis, size + 8)
-                by_y_axis.append(found[1] if found else None)
-        self._is_rowwise = by_y_axis[0] is not None
-        axes = [own or (None,) * len(x) for own in by_y_axis] + [(None,) * len(x)] * self.is_complex
-        by_leaf = (tuple(own[i] for own in axes) for i in range(len(x)))
-        # An axis of a leaf cannot run along two axes of y.
-        return tuple(
-            tuple(None if a in own[:i] else a for i, a in enumerate(own)) for own in by_leaf
-        )
 
     def _problem(
         self,
@@ -282,14 +148,14 @@ class Plan:
         if datasets is not None:
             feeds = jax.tree.map(lambda feed: feed.subset(datasets), feeds)
         minibatch_programs = None
-        if settings.batch_size is not None and x_axes is not None and self._is_rowwise:
+        if settings.batch_size is not None and x_axes is not None and self.reading.is_rowwise:
             if settings.batch_size > self.shape[0]:
                 raise ValueError(
                     f"batch_size is {settings.batch_size}, but y has only {self.shape[0]} rows."
                 )
             rows = [axes[0] for axes in x_axes]
-            minibatch_programs = self._functions.resized(
-                programs, self._specs(x), rows, 0, settings.batch_size
+            minibatch_programs = self.reading.functions.resized(
+                programs, self.reading.specs(x), rows, 0, settings.batch_size
             )
         sizes = own.start.shape[0], own.start.shape[0] * math.prod(y.shape)
         if request.is_direct:
@@ -300,7 +166,7 @@ class Plan:
             float(request.linear.intercept) if request.linear and not own.is_fixed[0] else 0.0
         )
         structure = Structure(
-            loss=_keyed_loss(request.loss),
+            loss=keyed_loss(request.loss),
             optimizer=self._optimizer,
             model_shapes=own.layout.shapes,
             loss_shapes=own.loss_layout.shapes,
@@ -331,7 +197,7 @@ class Plan:
             )
             return array if isinstance(array, np.ndarray) else np.empty((0, *feed.shape))
 
-        data = jax.tree.map(to_check, feeds._replace(x=()) if self._is_x_clean else feeds)
+        data = jax.tree.map(to_check, feeds._replace(x=()) if self.reading.is_x_clean else feeds)
         for mask, complaint in data.faults(self._request.settings.loss):
             if np.any(mask):
                 raise ValueError(complaint)
@@ -341,28 +207,6 @@ class Plan:
                     "x has a missing value, but the model may mix observations, so that one cannot "
                     "be left out. Fill in x, and mark the observation missing in y."
                 )
-
-    def _keyed_optimizer(self) -> Keyed[Optimizer]:
-        optimizer, own = self._request.settings.optimizer, self.parameters
-        if isinstance(optimizer, Optimizer):
-            return by_attributes(optimizer)
-        layout, loss_layout, free = own.layout, own.loss_layout, np.flatnonzero(~own.is_fixed)
-        size, has_fixed = own.size, own.fixed is not None
-
-        def to_tree(vector: jax.Array) -> Any:
-            flat = jnp.zeros(size, vector.dtype).at[free].set(vector) if has_fixed else vector
-            tree = layout.tree(flat[: layout.size], keep_static=False)
-            return (tree, flat[layout.size :]) if loss_layout.size else tree
-
-        def to_vector(tree: Any) -> jax.Array:
-            flat = (
-                jnp.append(layout.vector(tree[0]), tree[1])
-                if loss_layout.size
-                else layout.vector(tree)
-            )
-            return flat[free] if has_fixed else flat
-
-        return OptaxAdapter(optimizer, to_tree, to_vector).keyed(Spec((len(free),), self._dtype))
 
 
 def check_jacobian_size(parameters: int, entries: int, what: str) -> None:
@@ -374,37 +218,6 @@ def check_jacobian_size(parameters: int, entries: int, what: str) -> None:
         )
 
 
-@functools.lru_cache(maxsize=256)
-def _traces(signature: Hashable, shapes: Hashable) -> list[Program]:
-    """Holds a linear model's program, once it has been traced."""
-    return []
-
-
 def _as_pairs(y: Any) -> Any:
     xp = namespace(y)
     return xp.where(xp.isnan(y)[..., None], np.nan, xp.stack([y.real, y.imag], -1))
-
-
-def _linear_init(zeros: dict[str, Any], init: Any) -> dict[str, Any]:
-    """The user's start, in the model's order, with zeros for what it leaves out."""
-    if init is None:
-        return zeros
-    if not isinstance(init, Mapping) or not init.keys() <= zeros.keys():
-        raise ValueError(f"init must be left out, or be a dict with keys among {list(zeros)}.")
-    start = dict(zeros)
-    for name, value in init.items():
-        own, shape = read_parameter(value, "init"), np.shape(zeros[name])
-        given = (
-            own.value.shape[own.value.ndim - len(shape) :] if isinstance(own, Each) else own.shape
-        )
-        if given != shape and (given or isinstance(own, Each)):
-            raise ValueError(f"init gives shape {given} for {name!r}, which needs shape {shape}.")
-        start[name] = own if isinstance(own, Each) else own + zeros[name]
-    return start
-
-
-def _keyed_loss(loss: Loss) -> Keyed[Loss]:
-    """The loss's program has its own key, and only a family's methods read its attributes."""
-    if isinstance(loss, Linked):
-        return Keyed(loss, (_keyed_loss(loss.base), loss.name))
-    return Keyed(loss, type(loss)) if type(loss).rejects is Loss.rejects else by_attributes(loss)

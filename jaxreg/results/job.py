@@ -14,7 +14,6 @@ import numpy as np
 from jaxreg.core.problem import Errors, Problem
 from jaxreg.direct import details as direct
 from jaxreg.direct.dataset import Dataset
-from jaxreg.direct.solve import separated
 from jaxreg.engine.details import Details, Local, details, linearized
 from jaxreg.engine.solve import Verdict, conclude
 from jaxreg.engine.summary import Summary
@@ -40,7 +39,7 @@ class Job:
             self.linear and self.linear.drops_collinear and request.bounds is None
         )
         self.layout, self.loss_layout = plan.parameters.layout, plan.parameters.loss_layout
-        self.is_fixed, self.style = plan.parameters.is_fixed, plan.predictors.style
+        self.is_fixed, self.style = plan.parameters.is_fixed, plan.reading.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
         # Whether the null model has a parameter.
@@ -60,7 +59,10 @@ class Job:
     def check_model(self) -> None:
         """New data need a new trace, which would pick up a changed global or closure unseen."""
         if not (
-            self.linear or self.request.is_traced or is_traced() or self.plan.is_model_unchanged()
+            self.linear
+            or self.request.is_traced
+            or is_traced()
+            or self.plan.reading.is_model_unchanged()
         ):
             raise RuntimeError(
                 "The model reads a global or a closure that has changed since this fit. Restore "
@@ -128,27 +130,6 @@ class Job:
                 )
             yield places, found
 
-    def separation(self, row: int) -> str | None:
-        """Which parameters separation leaves without an estimate, in words, if that is the case."""
-        loss = self.request.loss
-        if self.linear is None or not loss.is_family or not np.isfinite(loss.edges).any():
-            return None
-        ((problem, _, own),) = self.parts_of(np.array([row]))
-        with precision(np.float64):
-            found = None if loss.firth else separated(Dataset(problem, self.linear, own))
-        if found is None:
-            return None
-        names, is_alone = [self.layout.names[j] for j in found[0]], found[1]
-        listed = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
-        subject = f"{listed} has" if len(names) == 1 else f"{listed} have"
-        cause = "it" if len(names) == 1 else "each alone" if is_alone else "a combination of them"
-        outcome = "some outcomes" if loss.edges[1] == 1 else "some zeros"
-        firth = "use loss=Binomial(firth=True), " if loss.edges[1] == 1 else ""
-        return (
-            f"Separation: {subject} no finite estimate, because {cause} predicts {outcome} "
-            f"perfectly. To get one, {firth}drop or merge the term, or limit it with bounds."
-        )
-
     def parts_of(self, rows: np.ndarray) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
         """Each problem that has some of `rows`, with their places in `rows` and in the problem."""
         for problem, datasets, _ in self.plan.parts:
@@ -181,7 +162,7 @@ class Job:
                     with precision(np.float64), np.errstate(all="ignore"):
                         dataset = Dataset(problem, self.direct, slice(own[first], own[first] + 1))
                         found = on_host(dataset, values[0], lengths[first])
-                    yield places[at], jax.tree.map(itemgetter(None), found)
+                    yield places[at], jax.tree.map(lambda a: np.asarray(a)[None], found)
                     continue
                 with precision(self.settings.dtype):
                     block = block_of(problem, own[at], most)
