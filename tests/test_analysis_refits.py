@@ -126,6 +126,10 @@ def test_profile_of_box_cox_frees_lambda():
         close(found.fun - least, stats.chi2.ppf(0.95, 1), 1e-5)
 
 
+def test_profile_of_box_cox_with_two_valleys_in_lambda():
+    assert np.isfinite(list(map(flat, profile(regress("mpg ~ wt", MTCARS, loss=BoxCox()))))).all()
+
+
 def test_profiles_of_exact_fits():
     x = np.arange(6.0)
     for end in profile(regress("y ~ x", {"x": x, "y": 0.1 * x + 0.3})):

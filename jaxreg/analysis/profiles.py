@@ -98,13 +98,11 @@ def _ends(flat: Flat, sample: Sample, rises: np.ndarray, count: int) -> np.ndarr
         start[np.arange(len(at)), pinned[at]] = centre[at] + signs[at] * distance
         start = np.clip(start, *(side[members[at]] for side in sample.bounds))
         found = sample.refit(members[at], start, pinned=pinned[at])
-        share = np.where(
-            found.status < Status.BAD_DATA, (found.loss - least[at]) / rises[at], np.nan
-        )
+        loss = np.where(found.status < Status.BAD_DATA, found.loss, np.nan)
+        share = (loss - least[at]) / rises[at]
         note(members[at][share < 1], found.params[share < 1])
-        return Point(
-            found.params, share, np.isin(found.status, (Status.CONVERGED, Status.UNBOUNDED))
-        )
+        is_least = np.isin(found.status, (Status.CONVERGED, Status.UNBOUNDED))
+        return Point(found.params, share, is_least)
 
     def note(owners: np.ndarray, points: np.ndarray) -> None:
         own = owners[:, None] * 2 * count + np.arange(2 * count)
