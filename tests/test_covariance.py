@@ -69,8 +69,14 @@ def test_a_sandwich_with_timestamps_and_a_collinear_column(kind):
     close(fit.f_test, jaxreg.fit(Linear(), x, y, **options).f_test)
 
 
-def test_leverage_in_a_large_batch():
-    assert_lanes_match(Linear(), *awkward(*planes((COUNT, ROWS))), covariance="HC3")
+def test_the_overall_test_of_many_columns():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = np.eye(61)[np.arange(1000) % 61, 1:]
+        y = rng.normal(x @ rng.normal(size=60))
+        fit = jaxreg.fit(Linear(), np.column_stack([x, x[:, :9].sum(1)]), y, covariance="HC1")
+        slopes, cov = fit.params["coef"][:60], sandwich(x, y, np.ones(1000), "HC1")[1:, 1:]
+        close(fit.f_test.statistic, slopes @ np.linalg.solve(cov, slopes) / 60)
 
 
 def test_quasi_scales_by_the_pearson_dispersion(solve):
@@ -114,7 +120,8 @@ def test_correlated_errors_with_missing_rows(solve):
 
 
 def test_correlated_errors_in_a_large_batch():
-    assert_lanes_match(Linear(), *awkward(*planes((COUNT, ROWS))), noise_cov=SERIAL)
+    fits = assert_lanes_match(Linear(), *awkward(*planes((COUNT, ROWS))), noise_cov=SERIAL)
+    assert fits.converged.sum() == COUNT - 2
 
 
 def test_a_diagonal_noise_cov_is_weights():

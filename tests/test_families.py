@@ -60,7 +60,7 @@ def simulate(family, shape=(ROWS,), seed=0):
 def test_a_large_batch_matches_single_fits(family):
     # Some families also try a covariance, which spares a compilation for each.
     options = {
-        "gamma": {"weights": np.arange(ROWS) % 4},
+        "gamma": {"weights": np.arange(ROWS) % 4, "covariance": "HC3"},
         "inverse_gaussian": {"covariance": "HAC"},
         "tweedie": {"cluster": np.arange(ROWS) % 9},
     }.get(family, {})
@@ -83,7 +83,7 @@ def growth(p, x):
     return jnp.exp(p["intercept"] + x @ p["coef"])
 
 
-@pytest.mark.parametrize("family", ["negative_binomial", "gamma"])
+@pytest.mark.parametrize("family", ["tweedie", "gamma"])
 def test_a_link_written_as_a_nonlinear_model(family):
     x, y = simulate(family)
     fit = jaxreg.fit(growth, x, y, {"intercept": 1.0, "coef": np.zeros(3)}, loss=LOSSES[family])
