@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.precision import is_traced, precision
 from jaxreg.core.problem import Solution
 from jaxreg.core.status import FitError, Status
 from jaxreg.engine.details import details
@@ -18,7 +19,6 @@ from jaxreg.inputs.request import Request
 from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.job import Job
-from jaxreg.runtime.precision import is_traced, precision
 from jaxreg.runtime.progress import progress_bar
 from jaxreg.runtime.routes import solve_problem
 

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxreg.core.numerics import rank_tolerance, special
+from jaxreg.core.precision import is_traced
 from jaxreg.core.status import FitError
 from jaxreg.results import tables
 from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.sample import Local
-from jaxreg.runtime.precision import is_traced
 
 
 class Test(NamedTuple):

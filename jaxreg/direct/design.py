@@ -2,15 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxreg.core.compensated import Pair, exact_matmul
 from jaxreg.core.linear import Columns
+from jaxreg.core.threads import sum_in_threads
+from jaxreg.direct.block import MOST_VALUES, Block, Places
 
-_BLOCK_VALUES = 2**19
+_MERGED_VALUES = 2**18
+_PART_VALUES = 2**21
 _MOST_EXACT_PRODUCTS = 2**21
 
 
@@ -28,11 +31,13 @@ class Design:
         self._at_sparse = np.array(columns.sparse_positions, int)
         self.size = bool(intercept) + columns.dense.shape[1] + len(self._at_sparse)
         self._at_dense = np.delete(np.arange(self.size), self._at_sparse)[bool(intercept) :]
+        self._places = Places(self._intercept, self._at_dense, self._at_sparse, self.size)
         some = columns.dense[self._picked(slice(None, None, max(1, len(self) // 256)))]
         low, high = some.min(0, initial=np.inf), some.max(0, initial=-np.inf)
         self._shift = np.where(may_shift & bool(len(self)) & (high - low < 0.03 * abs(low)), low, 0)
         exponents = np.frexp(np.maximum(abs(low), abs(high)))[1]
         self._scale = np.ldexp(1.0, np.where(abs(exponents) > 200, -exponents, 0))
+        self._is_moved = bool(self._shift.any() or (self._scale != 1).any())
 
     def __len__(self) -> int:
         return len(self._columns.dense if self._rows is None else self._rows)
@@ -53,7 +58,7 @@ class Design:
     def _with(self, columns: Columns, rows: np.ndarray | None) -> "Design":
         other = copy.copy(self)
         other._columns, other._rows = columns, rows
-        for cached in ("_sparse", "_whole"):
+        for cached in ("_sparse", "_sparse_blocks", "_whole"):
             vars(other).pop(cached, None)
         return other
 
@@ -75,76 +80,63 @@ class Design:
             coefficients[0] += self._shift @ user[self._at_dense] / self._intercept
         return coefficients
 
+    @property
+    def block_rows(self) -> int:
+        if self._whole is not None:
+            return max(len(self), 1)
+        return 2 ** min((MOST_VALUES // max(len(self._at_dense), 1)).bit_length() - 1, 16)
+
+    def sum(self, function: Callable[[slice, Block], Any]) -> Any:
+        """The sum over blocks of `function(rows, block)`."""
+        if self._whole is not None:
+            return function(slice(0, len(self)), self._whole)
+        step, sparse = self.block_rows, self._sparse_blocks
+
+        def of(i: int) -> Any:
+            at = slice(i * step, (i + 1) * step)
+            return function(at, Block(self._places, self._dense(at), sparse[i]))
+
+        return sum_in_threads(of, len(sparse))
+
     def times(self, coefficients: np.ndarray) -> np.ndarray:
         if self._whole is not None:
-            return self._whole @ coefficients
+            return self._whole.times(coefficients)
         values = np.empty((len(self), *coefficients.shape[1:]))
-        for at, block in self._blocks(may_be_large=True):
-            np.matmul(block, coefficients[self._at_dense], out=values[at])
-        if self._intercept:
-            values += self._intercept * coefficients[0]
-        if self._sparse is not None:
-            values += self._sparse @ coefficients[self._at_sparse]
+
+        def fill(at: slice, block: Block) -> int:
+            values[at] = block.times(coefficients)
+            return 0
+
+        self.sum(fill)
         return values
 
     def transposed(self, values: np.ndarray) -> np.ndarray:
-        if self._whole is not None:
-            return self._whole.T @ values
-        sums = np.zeros((self.size, *values.shape[1:]))
-        sums[self._at_dense] = sum(b.T @ values[at] for at, b in self._blocks(may_be_large=True))
-        if self._intercept:
-            sums[0] = self._intercept * values.sum(0)
-        if self._sparse is not None:
-            sums[self._at_sparse] = self._sparse.T @ values
-        return sums
+        return self.sum(lambda at, block: block.transposed(values[at]))
 
     def gram(self, weights: np.ndarray | None) -> np.ndarray:
-        roots = np.ones(len(self)) if weights is None else np.sqrt(weights)
-        if self._whole is not None:
-            weighted = self._whole * roots[:, None]
-            return weighted.T @ weighted
-        gram, dense, sparse = np.zeros((self.size, self.size)), self._at_dense, self._at_sparse
-        thin = self._sparse
-        if thin is not None:
-            thin = thin.copy()
-            thin.data *= np.repeat(roots, np.diff(thin.indptr))
-            gram[np.ix_(sparse, sparse)] = (thin.T @ thin).toarray()
-        sums, mixed = np.zeros(self.size), np.zeros((len(sparse), len(dense)))
-        for at, block in self._blocks(may_be_large=False):
-            weighted = block if weights is None else block * roots[at, None]
-            gram[np.ix_(dense, dense)] += weighted.T @ weighted
-            sums[dense] += roots[at] @ weighted
-            if thin is not None:
-                mixed += thin[at].T @ weighted
-        if thin is not None:
-            gram[np.ix_(sparse, dense)], gram[np.ix_(dense, sparse)] = mixed, mixed.T
-            sums[sparse] = thin.T @ roots
-        if self._intercept:
-            sums[0] = self._intercept * (roots @ roots)
-            gram[0] = gram[:, 0] = self._intercept * sums
-        return gram
+        return self.sum(lambda at, block: block.gram(None if weights is None else weights[at]))
 
-    def in_blocks(self) -> Iterator[tuple[slice, "Design"]]:
+    def in_parts(self) -> Iterator[tuple[slice, "Design"]]:
         """Parts that are small enough to multiply by a square matrix."""
-        step = max(1, 4 * _BLOCK_VALUES // self.size)
+        step = max(1, _PART_VALUES // self.size)
         for first in range(0, len(self), step):
             at = slice(first, min(first + step, len(self)))
             yield at, self if step >= len(self) else self.take(at)
 
     def can_be_exact(self, columns: int) -> bool:
         """Whether products with so many columns are cheap enough in twice the precision."""
-        return self._whole is not None and self._whole.size * columns <= _MOST_EXACT_PRODUCTS
+        return self._whole is not None and self._whole.dense.size * columns <= _MOST_EXACT_PRODUCTS
 
     def exact_times(self, coefficients: np.ndarray) -> Pair:
         assert self._whole is not None
-        high, low = exact_matmul(self._whole, coefficients)
+        high, low = exact_matmul(self._whole.dense, coefficients)
         return high, low + self._remainder() @ coefficients[self._at_dense]
 
     def exact_transposed(self, high: np.ndarray, low: np.ndarray) -> np.ndarray:
         assert self._whole is not None
-        sums, rest = exact_matmul(self._whole.T, high)
+        sums, rest = exact_matmul(self._whole.dense.T, high)
         rest[self._at_dense] += self._remainder().T @ high
-        return sums + (rest + self._whole.T @ low)
+        return sums + (rest + self._whole.transposed(low))
 
     def _remainder(self) -> np.ndarray:
         if self._columns.remainder is None:
@@ -152,35 +144,25 @@ class Design:
         return self._columns.remainder()[self._picked(slice(None))] * self._scale
 
     @functools.cached_property
-    def _whole(self) -> np.ndarray | None:
-        """The matrix itself, where it is small."""
-        if len(self) * self.size > _BLOCK_VALUES:
+    def _whole(self) -> Block | None:
+        """All the rows, where they are few."""
+        if len(self) * self.size > _MERGED_VALUES:
             return None
-        whole = np.full((len(self), self.size), self._intercept, order="F")
-        whole[:, self._at_dense] = self._block(slice(None))
-        if self._sparse is not None:
-            whole[:, self._at_sparse] = self._sparse.toarray()
-        return whole
+        return Block(self._places, self._dense(slice(None)), self._sparse).merged()
 
     @functools.cached_property
     def _sparse(self) -> Any:
         sparse = self._columns.sparse
         return sparse if sparse is None or self._rows is None else sparse[self._rows]
 
-    def _blocks(self, *, may_be_large: bool) -> Iterator[tuple[slice, np.ndarray]]:
-        step = _BLOCK_VALUES // max(len(self._at_dense), 1)
-        if may_be_large and self._rows is None and not self._is_moved:
-            step = len(self)  # nothing is copied
-        for first in range(0, len(self), step):
-            yield slice(first, first + step), self._block(slice(first, first + step))
+    @functools.cached_property
+    def _sparse_blocks(self) -> list[Any]:
+        step, sparse = self.block_rows, self._sparse
+        return [None if sparse is None else sparse[i : i + step] for i in range(0, len(self), step)]
 
-    def _block(self, at: slice) -> np.ndarray:
+    def _dense(self, at: slice) -> np.ndarray:
         block = self._columns.dense[self._picked(at)]
         return (block - self._shift) * self._scale if self._is_moved else block
-
-    @property
-    def _is_moved(self) -> bool:
-        return bool(self._shift.any() or (self._scale != 1).any())
 
     def _picked(self, at: slice) -> Any:
         return at if self._rows is None else self._rows[at]

@@ -45,7 +45,7 @@ def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
             loglik=summary.loglik - np.log(dataset.lower_factor.diagonal()).sum()
         )
     if dataset.loss.firth:
-        factor = factorize(dataset.design, costs.at(prediction).expected, dataset.is_estimated)
+        factor = factorize(dataset.design, costs.terms(prediction).expected, dataset.is_estimated)
         summary = summary._replace(loss=summary.loss + factor.log_volume(dataset.design))
     fitted = np.where(dataset.lacks_x, np.nan, dataset.loss.response(predictor, costs.params))
     residuals = np.where(dataset.is_missing, np.nan, dataset.all_y[0] - fitted)
@@ -61,7 +61,7 @@ def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
 def linearized(dataset: Dataset, params: np.ndarray) -> Local:
     coefficients, costs = _at(dataset, params)
     predictor = dataset.whitened(dataset.used(_predictor(dataset, coefficients)))
-    point, design = costs.at(predictor), dataset.design
+    point, design = costs.terms(predictor), dataset.design
     roots = np.sqrt(point.expected)
     rows = design.times(design.from_user(np.eye(dataset.size)[:, dataset.is_estimated]))
     rows *= roots[:, None]

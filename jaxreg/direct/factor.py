@@ -4,11 +4,14 @@ The Gram matrix costs one quick pass but holds only half the digits. So a column
 ones nearly span is replaced by what they leave of it, and measured again.
 """
 
-from typing import NamedTuple
+import contextlib
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.core.compensated import exact_product, exact_sum
+from jaxreg.direct.block import Block
 from jaxreg.direct.design import Design
 
 EPS = float(np.finfo(float).eps)
@@ -35,8 +38,6 @@ class Factor(NamedTuple):
 
 
 def factorize(design: Design, weights: np.ndarray | None, is_free: np.ndarray) -> Factor:
-    from scipy.linalg import lapack
-
     gram = design.gram(weights)
     if not np.isfinite(gram).all():
         raise FloatingPointError
@@ -45,9 +46,8 @@ def factorize(design: Design, weights: np.ndarray | None, is_free: np.ndarray) -
     # A shifted column is known only to the rounding of its original values.
     blur = np.maximum(_REDUNDANT * lengths, 4 * EPS * origins)
     basis = np.zeros_like(gram)
-    upper, has_failed = lapack.dpotrf(gram[free], clean=True)
-    if is_free.any() and not has_failed:
-        basis[free] = lapack.dtrtri(upper)[0]
+    with contextlib.suppress(np.linalg.LinAlgError):
+        basis[free] = np.linalg.inv(np.linalg.cholesky(gram[free], upper=True))
         squares = (basis * lengths[:, None]) ** 2, (basis * blur[:, None]) ** 2
         if _WEAK * squares[0].sum(0).max() < 1 and squares[1].sum(0).max() < 1:
             return Factor(basis, is_free, lengths, is_ill_conditioned=False)
@@ -62,7 +62,7 @@ def factorize(design: Design, weights: np.ndarray | None, is_free: np.ndarray) -
         own = measured[:, was_replaced]
         exact = design.can_be_exact(own.shape[1])
         products, inner = np.zeros_like(own), np.zeros((own.shape[1],) * 2)
-        for at, part in design.in_blocks():
+        for at, part in design.in_parts():
             columns = np.add(*part.exact_times(own)) if exact else part.times(own)
             weighted = columns if weights is None else columns * weights[at, None]
             products += part.transposed(weighted)
@@ -107,13 +107,19 @@ def least_squares(
             slopes = design.exact_transposed(
                 weighted, lost + rest * (1 if shares is None else shares)
             )
+            rss = (residuals * weighted).sum(0)
         else:
-            residuals = design.times(coefficients)
-            np.subtract(y, residuals, out=residuals)
-            weighted = residuals if shares is None else shares * residuals
-            slopes = design.transposed(weighted)
+            sums = design.sum(functools.partial(_residual_sums, y, shares, coefficients))
+            slopes, rss = sums[:-1], sums[-1]
         step = root.T @ slopes
         coefficients += root @ step
-    return coefficients, np.maximum(
-        np.einsum("nb,nb->b", residuals, weighted) - (step**2).sum(0), 0
-    )
+    return coefficients, np.maximum(rss - (step**2).sum(0), 0)
+
+
+def _residual_sums(
+    y: np.ndarray, shares: Any, coefficients: np.ndarray, at: slice, block: Block
+) -> np.ndarray:
+    residuals = block.times(coefficients)
+    np.subtract(y[at], residuals, out=residuals)
+    weighted = residuals if shares is None else shares[at] * residuals
+    return np.vstack([block.transposed(weighted), np.einsum("nb,nb->b", residuals, weighted)])

@@ -21,7 +21,7 @@ def with_overdispersion(scoring: Scoring) -> Ending:
     for _ in range(_MOST_ROUNDS):
         if ending.status != Status.CONVERGED:
             return ending
-        last, predictor = costs.params["alpha"], ending.predictor
+        last, predictor = costs.params["alpha"], ending.point.predictor
 
         def slope(alpha: float, predictor: np.ndarray = predictor) -> float:
             costs.params["alpha"] = alpha
@@ -32,7 +32,7 @@ def with_overdispersion(scoring: Scoring) -> Ending:
         unit = 1 / max(costs.y.mean(), 1)
         log = _root(lambda own: slope(np.exp(own)), np.log(last or unit), 0.01 if last else 1, 40)
         alpha = costs.params["alpha"] = 0.0 if log == -np.inf else np.exp(log)
-        latest = scoring.resume(ending.coefficients, None)
+        latest = scoring.resume(scoring.at(ending.point.coefficients), None)
         ending = latest._replace(steps=ending.steps + latest.steps)
         if abs(alpha - last) <= 1e-9 * (alpha + 1e-3 * unit):
             return ending

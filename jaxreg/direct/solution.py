@@ -68,7 +68,7 @@ def _meat_root(dataset: Dataset, found: Found, kind: str, dispersion: np.ndarray
     design, factor, labels = dataset.design, found.factor, dataset.clusters
     residuals, weights = found.residuals(), found.weights
     # A series must be seen whole, and a cluster within one block.
-    parts: Any = [(slice(None), design)] if kind == "HAC" else design.in_blocks()
+    parts: Any = [(slice(None), design)] if kind == "HAC" else design.in_parts()
     if labels is not None:
         order = np.argsort(labels, kind="stable")
         firsts = np.searchsorted(labels[order], labels[order[[at.start for at, _ in parts]]])

@@ -103,11 +103,13 @@ def _scored(dataset: Dataset) -> Ending:
 
 
 def _generalized(dataset: Dataset) -> Found:
-    status, steps, coefficients, predictor, point, factor, _ = _scored(dataset)
+    status, steps, point, factor, _ = _scored(dataset)
 
     def residuals() -> np.ndarray:  # without Firth's part
         costs = Costs(dataset.loss, dataset.y[:, 0], dataset.weights, dataset.own)
-        return -costs.at(predictor).slopes[:, None]
+        return -costs.terms(point.predictor).slopes[:, None]
 
     figures = point.loss, point.misfit, point.size
-    return Found(status, steps, coefficients[:, None], *figures, factor, point.expected, residuals)
+    return Found(
+        status, steps, point.coefficients[:, None], *figures, factor, point.expected, residuals
+    )

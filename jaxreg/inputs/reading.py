@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.core.numerics import namespace
 from jaxreg.core.problem import Programs
+from jaxreg.core.threads import sum_in_threads
 from jaxreg.inputs import shapes
 from jaxreg.inputs.arrays import Each
 from jaxreg.inputs.batch import Feed, feed_of
@@ -18,6 +19,8 @@ from jaxreg.inputs.predictors import Predictors
 from jaxreg.inputs.request import Request, read_parameter
 from jaxreg.tracing.fingerprint import freeze
 from jaxreg.tracing.program import Program
+
+_SUMMED_AT_ONCE = 2**20
 
 Axes = tuple[int | None, ...]
 
@@ -132,7 +135,7 @@ class Reading:
         """Whether x is known to be finite, from one quick pass."""
         arrays = [getattr(leaf, "value", leaf) for leaf in self.predictors.leaves]
         with np.errstate(all="ignore"):
-            return all(namespace(a) is np and np.isfinite(a.sum()) for a in arrays)
+            return all(namespace(a) is np and np.isfinite(_quick_total(a)) for a in arrays)
 
     def x_axes(
         self, programs: Programs, x: Sequence[Feed], shape: Shape, known: Axes | None = None
@@ -155,6 +158,13 @@ class Reading:
         return tuple(
             tuple(None if a in own[:i] else a for i, a in enumerate(own)) for own in by_leaf
         )
+
+
+def _quick_total(array: np.ndarray) -> Any:
+    if array.size < _SUMMED_AT_ONCE or not array.flags.forc:
+        return array.sum()
+    pieces = np.array_split(array.ravel("K"), array.size // _SUMMED_AT_ONCE)
+    return sum_in_threads(lambda i: pieces[i].sum(dtype=np.result_type(array, float)), len(pieces))
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.core.precision import is_traced, precision
 from jaxreg.core.problem import Errors, Problem
 from jaxreg.direct import details as direct
 from jaxreg.direct.dataset import Dataset
@@ -20,7 +21,6 @@ from jaxreg.engine.summary import Summary
 from jaxreg.inputs.plan import Plan, check_jacobian_size
 from jaxreg.inputs.request import Request
 from jaxreg.runtime.host import block_of, filled
-from jaxreg.runtime.precision import is_traced, precision
 from jaxreg.runtime.routes import goes_one_by_one
 
 _VALUES_AT_ONCE = 2**17

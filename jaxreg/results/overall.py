@@ -40,4 +40,7 @@ def _wald(flat: Flat) -> Any:
     is_root = is_tested[..., None] & (roles != Role.REDUNDANT.value)[..., None, :]
     root = xp.nan_to_num(xp.where(is_root, basis / stderr[..., None], 0), posinf=0, neginf=0)
     ratios = xp.where(is_tested, flat.estimates / stderr, 0)
-    return ((xp.linalg.pinv(root) @ ratios[..., None]) ** 2).sum((-2, -1))
+    filler = np.eye(roles.shape[-1]) * ~is_tested[..., None]
+    vectors, sizes, _ = xp.linalg.svd(xp.concatenate([root, filler], -1), full_matrices=False)
+    squares = (((vectors * ratios[..., None]).sum(-2) / sizes) ** 2).sum(-1)
+    return xp.where(sizes[..., -1] > 1e-7, squares, np.nan)  # a singular sandwich has no test

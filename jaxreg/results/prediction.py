@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.numerics import namespace
+from jaxreg.core.precision import is_traced, precision
 from jaxreg.core.protocols import Forecast
 from jaxreg.inputs.arrays import Each, aligned, as_array, as_real_array, first_index, index_of
 from jaxreg.inputs.batch import feed_of
@@ -17,7 +18,6 @@ from jaxreg.inputs.shapes import noise_feed
 from jaxreg.losses.box_cox import LinearBoxCox
 from jaxreg.results.flat import Flat
 from jaxreg.results.propagate import over_datasets, with_errors
-from jaxreg.runtime.precision import is_traced, precision
 
 
 def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:

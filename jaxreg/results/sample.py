@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreg.core.precision import precision
 from jaxreg.core.problem import PerDataset, Problem, Role, Solution
 from jaxreg.engine.details import Local
 from jaxreg.inputs.plan import check_jacobian_size
 from jaxreg.results.flat import Flat
-from jaxreg.runtime.precision import precision
 from jaxreg.runtime.routes import solve_problem
 
 _VALUES_AT_ONCE = 2**22

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from jaxreg.core.precision import precision
 from jaxreg.direct.dataset import Dataset
 from jaxreg.direct.solve import separated
 from jaxreg.results.job import Job
-from jaxreg.runtime.precision import precision
 
 _MOST_NAMES = 12
 

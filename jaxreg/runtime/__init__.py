@@ -1,1 +1,1 @@
-"""The host side of a fit: precision, tiles, threads and retries."""
+"""The host side of a fit: routes, tiles, threads and retries."""

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +12,14 @@ import jax
 import numpy as np
 
 from jaxreg.core.numerics import UNROLL
+from jaxreg.core.precision import precision
 from jaxreg.core.problem import PerDataset, Problem, Progress, Solution
 from jaxreg.core.status import Status
+from jaxreg.core.threads import cores
 from jaxreg.engine.loop import RUNNING
 from jaxreg.engine.solve import DOUBTFUL
 from jaxreg.optimizers import GaussNewton, LevenbergMarquardt
 from jaxreg.runtime import tiles
-from jaxreg.runtime.precision import precision
 
 _QUICK_STEPS = 200  # a fit that needs more is better off on the careful path
 _STRAGGLERS = 0.15  # a tile pauses when only this share of its lanes is still running
@@ -31,7 +31,7 @@ def solve_on_host(
     """Solve `count` datasets. The solution has them on the first axis, as NumPy arrays."""
     run = _Run(problem, count, is_batch, on_done)
     # Several shares for each worker even out their loads; whole tiles waste no lanes.
-    lanes, workers = run.tiling.lanes, _cores()
+    lanes, workers = run.tiling.lanes, cores()
     share = min(run.tiling.block, lanes * max(math.ceil(count / (workers * lanes)), 1))
     shares = (slice(first, min(first + share, count)) for first in range(0, count, share))
     if count <= share:
@@ -63,10 +63,6 @@ def filled(array: np.ndarray, size: int, axis: int) -> np.ndarray:
     whole = np.zeros(shape, array.dtype)
     whole[tuple(map(slice, array.shape))] = array
     return whole
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _capped(problem: Problem, steps: int) -> Problem:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.core.linear import LinearModel
+from jaxreg.core.precision import precision
 from jaxreg.core.problem import PerDataset, Problem, Solution
 from jaxreg.core.protocols import Loss
 from jaxreg.core.status import Status
@@ -15,7 +16,6 @@ from jaxreg.direct.dataset import Dataset
 from jaxreg.direct.solve import is_unusable, solve
 from jaxreg.losses.box_cox import BoxCox
 from jaxreg.runtime.host import solve_on_host
-from jaxreg.runtime.precision import precision
 
 _FEW = 64  # so many datasets are solved one by one before the engine could compile
 _FEW_IF_INTRICATE = 1000  # it compiles longer for Firth's penalty or a loss's own parameters

@@ -17,11 +17,7 @@ from jaxreg.core.numerics import choose
 from jaxreg.core.problem import Problem, Progress, Solution
 from jaxreg.engine.loop import begin
 from jaxreg.engine.solve import Attempt, attempt, conclude, objective_for, settle
-
-_COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 12):
-    # These get arctan wrong in wide vectors, and drop the barriers that fusing must respect.
-    _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+from jaxreg.tracing.staging import COMPILER_OPTIONS
 
 
 class Tiling(NamedTuple):
@@ -57,7 +53,7 @@ class Restart(NamedTuple):
     peak_rank: Any
 
 
-@jax.jit(static_argnames=("lanes", "quick"), compiler_options=_COMPILER_OPTIONS)
+@jax.jit(static_argnames=("lanes", "quick"), compiler_options=COMPILER_OPTIONS)
 def attempt_block(
     problem: Problem,
     paused: Progress | None,
@@ -84,7 +80,7 @@ def first_progress(problem: Problem, *, quick: bool) -> Progress:
     return begin(objective, objective.start)
 
 
-@jax.jit(static_argnames="lanes", compiler_options=_COMPILER_OPTIONS)
+@jax.jit(static_argnames="lanes", compiler_options=COMPILER_OPTIONS)
 def settle_block(problem: Problem, restart: Restart, count: Array, *, lanes: int) -> Solution:
     def solve(tile: Problem, restart: Restart, is_wanted: Array) -> Solution:
         objective = objective_for(tile)

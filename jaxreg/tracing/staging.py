@@ -16,6 +16,11 @@ from jax import lax
 from jaxreg.tracing.fingerprint import freeze
 from jaxreg.tracing.program import ELEMENTWISE, bind, interpret
 
+COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 12):
+    # These get arctan wrong in wide vectors, and drop the barriers that fusing must respect.
+    COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", "unstack"})
 _CHEAP = frozenset(
     """abs add add_any and clamp convert_element_type copy eq ge gt integer_pow is_finite le lt max
