@@ -11,6 +11,9 @@ PYTEST = -m pytest -n auto --maxprocesses 4 --dist worksteal
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m experiments.demo
 
+# The workers fill the cores, where BLAS's own threads would only spin.
+test test-oldest: export OMP_NUM_THREADS = 1
+
 test: .venv-test/ready
 	.venv-test/bin/python $(PYTEST)
 
@@ -24,6 +27,7 @@ lint: .venv-test/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m experiments.benchmark
+	.venv-bench/bin/python -m experiments.regression
 
 .venv-demo/ready: INSTALL = .
 .venv-test/ready: INSTALL = '.[test,lint]'

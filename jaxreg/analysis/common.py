@@ -108,16 +108,6 @@ def beyond(basis: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 def as_table(flat: Flat, key: str, rows: list[str], figures: dict[str, list[Any]]) -> Any:
     """A pandas table with `rows` for each dataset. A figure has one array for each row."""
-    try:
-        import pandas as pd
-    except ImportError as error:
-        raise ImportError("This table needs pandas. Install it with: pip install pandas") from error
-
     columns = {key: np.tile(np.array(rows, object), math.prod(flat.shape))}
     columns |= {name: np.ravel(np.transpose(own)) for name, own in figures.items()}
-    labels: dict[Any, Any] = {}
-    for name, values in tables.labels(flat).items():
-        while name in columns or name in labels:  # a label must not displace a figure
-            name = f"{name}_label"
-        labels[name] = values.repeat(len(rows))
-    return pd.DataFrame(labels | columns)
+    return tables.labelled(flat, columns, len(rows))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.numerics import inverse_or_zero, product, total
+from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
 from jaxreg.engine.model import Model
@@ -23,6 +24,15 @@ class NormalEquations(Objective):
     """`curvature` is the Gram matrix's lower triangle, packed, followed by the gradient."""
 
     is_careful = False
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        most = max(8, _CACHED_VALUES // (len(self.observations.y) * (len(self.start) + 2)))
+        widths = [width for width in range(8, most + 1, 8) if self.lanes % width == 0]
+        is_cut = widths and self.lanes > most and jax.default_backend() == "cpu"
+        self._width = widths[-1] if is_cut else self.lanes
+        # Once for all steps, so that each reads a group's data from one stretch of memory.
+        self._groups = problem.map_data(self._grouped), self.observations.map(self._grouped)
 
     def arranged(self, function: Callable[..., Any], *args: Any) -> Any:
         return staged(function, *args)
@@ -58,29 +68,33 @@ class NormalEquations(Objective):
 
         The rest of a step is many small kernels, which want all the lanes they can get.
         """
-        most = max(8, _CACHED_VALUES // (len(self.observations.y) * (len(params) + 2)))
-        widths = [width for width in range(8, most + 1, 8) if self.lanes % width == 0]
-        if not widths or self.lanes <= most or jax.default_backend() != "cpu":
+        if self._width == self.lanes:
             return sums(self, list(params))
-        width = widths[-1]
+        (problem, observations), params = self._groups, self._grouped(params)
 
-        def of_group(_: None, first: Any) -> tuple[None, Array]:
+        def of_group(_: None, i: Any) -> tuple[None, Array]:
             def cut(a: Array) -> Array:
-                if a.shape[-1] == 1:
-                    return a
                 # Stored, because a kernel that slices at a varying place is not vectorized.
-                return lax.optimization_barrier(lax.dynamic_slice_in_dim(a, first, width, -1))
+                return (
+                    a[0]
+                    if len(a) == 1
+                    else lax.optimization_barrier(lax.dynamic_index_in_dim(a, i, 0, False))
+                )
 
             group = copy.copy(self)
-            group.problem, group.observations = (
-                self.problem.map_data(cut),
-                self.observations.map(cut),
-            )
-            group.model, group.lanes = Model(group.problem, group.observations.x), width
+            group.problem, group.observations = problem.map_data(cut), observations.map(cut)
+            group.model, group.lanes = Model(group.problem, group.observations.x), self._width
             return None, staged(lambda own: sums(group, list(own)), cut(params))
 
-        _, found = lax.scan(of_group, None, np.arange(0, self.lanes, width, dtype=np.uint32))
+        _, found = lax.scan(of_group, None, np.arange(len(params), dtype=np.uint32))
         return lax.optimization_barrier(jnp.swapaxes(found, 0, 1).reshape(-1, self.lanes))
+
+    def _grouped(self, array: Array) -> Array:
+        """With the groups of lanes on a new first axis, of size 1 for an array common to all."""
+        if array.shape[-1] in (1, self._width):
+            return array[None]
+        split = array.reshape(*array.shape[:-1], self.lanes // self._width, self._width)
+        return lax.optimization_barrier(jnp.moveaxis(split, -2, 0))
 
     def _gram_sums(self, params: list[Array]) -> Array:
         terms, is_used = self.terms(self.model(params), params), self.observations.is_used
@@ -92,7 +106,9 @@ class NormalEquations(Objective):
 
     def _design_sums(self, params: list[Array]) -> Array:
         """The same for a linear model, whose Jacobian is at hand and need not be stored again."""
-        value, slope, weight = self.derivatives(self.model(params), params)
+        value, slope, weight = self.derivatives(
+            lax.optimization_barrier(self.model(params)), params
+        )
         parts = slope**2 * inverse_or_zero(weight), slope, weight, value
         squares, slope, weight, value = lax.optimization_barrier(
             [self.observations.weighted(part, 2) for part in parts]

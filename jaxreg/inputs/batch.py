@@ -38,7 +38,7 @@ class Feed:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
 
         def pad(array: np.ndarray) -> np.ndarray:
-            whole = np.empty((len(array), *shape), array.dtype)
+            whole = _aligned((len(array), *shape), array.dtype)
             whole[(*before, slice(size))] = array
             last = array[(*before, slice(size - 1, size))]
             whole[(*before, slice(size, None))] = last if fill is None else fill
@@ -48,6 +48,13 @@ class Feed:
 
     def for_problem(self) -> Any:
         return self.take(slice(0, 1)) if self.is_common else PerDataset(self.take)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array at an address from which JAX reads it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def common(array: Any) -> Feed:

@@ -99,9 +99,7 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool, is_linear
         optimizer=optimizer,
         is_first_order=is_first_order,
         covariance=_covariance(options, loss),
-        tol=_number(
-            options, "tol", (1e-7 if is_linear else 1e-3) if is_batch else 0.0, kind=numbers.Real
-        ),
+        tol=_number(options, "tol", 1e-3 if is_batch else 0.0, kind=numbers.Real),
         max_iter=_number(options, "max_iter", steps),
         batch_size=batch_size,
         seed=_number(options, "seed", 0),

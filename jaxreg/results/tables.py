@@ -20,16 +20,22 @@ def to_frame(flat: Flat, level: float) -> Any:
     columns |= {name: np.asarray(own)[..., : len(names)].ravel() for name, own in figures.items()}
     statuses = pd.Index([own.name for own in Status])
     columns["status"] = statuses.take(np.repeat(status, len(names)))
-    named = {}
-    for name, values in labels(flat).items():
+    return labelled(flat, columns, len(names))
+
+
+def labelled(flat: Flat, columns: dict[Any, Any], rows_each: int) -> Any:
+    """A pandas table of `columns`, after those that tell the datasets apart."""
+    import pandas as pd
+
+    named: dict[Any, Any] = {}
+    for name, values in _labels(flat).items():
         while name in columns or name in named:  # a label must not displace a figure
             name = f"{name}_label"
-        named[name] = values.repeat(len(names))
+        named[name] = values.repeat(rows_each)
     return pd.DataFrame(named | columns)
 
 
-def labels(flat: Flat) -> dict[Any, Any]:
-    """Columns that tell the datasets apart."""
+def _labels(flat: Flat) -> dict[Any, Any]:
     job, rows = flat.job, np.ravel(flat.rows)
     if job.groups is not None:
         return {name: column[rows] for name, column in job.groups.columns.items()}

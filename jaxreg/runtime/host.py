@@ -108,7 +108,9 @@ class _Run:
         self.problem, self.count, self.on_done = problem, count, on_done
         data, structure = problem.take(slice(0, 1)).data, problem.structure
         whitening = 0 if data.noise_cov is None else data.y.size  # as many more columns
-        self.dtype, sizes = data.y.dtype, (data.y.size, data.start.size + whitening)
+        pairs = zip(data.x, problem.data.x, strict=True)
+        own = data.y.size + sum(leaf.size for leaf, kind in pairs if isinstance(kind, PerDataset))
+        self.dtype, sizes = data.y.dtype, (data.y.size, data.start.size + whitening, own)
         self.is_quick = (
             is_batch
             and type(structure.optimizer.value) in (LevenbergMarquardt, GaussNewton)

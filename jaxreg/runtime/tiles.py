@@ -32,7 +32,8 @@ class Tiling(NamedTuple):
 ONE_DATASET = Tiling(1, 1)
 
 
-def tiling(observations: int, parameters: int, *, quick: bool) -> Tiling:
+def tiling(observations: int, parameters: int, own: int, *, quick: bool) -> Tiling:
+    """`own` counts the values of x and y that are one dataset's, which every step reads."""
     values = observations * (parameters + 2) + 4 * parameters**2  # live at once, in each lane
     if jax.default_backend() != "cpu":
         return Tiling(max(1, min(2**26 // values, 2**16 if quick else 2**10)), 1)
@@ -41,7 +42,8 @@ def tiling(observations: int, parameters: int, *, quick: bool) -> Tiling:
     if not quick:
         return Tiling(24 if values <= 2**10 else 8, 4)
     # An odd number of vectors, since arrays a power of two apart evict each other from cache.
-    lanes = next(lanes for lanes in (360, 120, 24, 8) if lanes * values <= 2**20)
+    most = min(2**20 // values, max(2**17 // own, 24))
+    lanes = next(lanes for lanes in (360, 120, 24, 8) if lanes <= most)
     return Tiling(lanes, math.ceil(2**21 / (lanes * values)))
 
 
