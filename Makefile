@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do $$python -c '$(IDENTIFY)' 2>/d
 # Each worker holds its compiled programs, about 3 GB.
 PYTEST = -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-installed lint bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m experiments.demo
@@ -19,6 +19,12 @@ test: .venv-test/ready
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) -m core
+
+# From a wheel, with no extras, away from the checkout.
+test-installed:
+	cd "$$(mktemp -d)" && trap 'rm -rf "$$PWD"' EXIT && "$(PYTHON)" -m venv venv \
+	&& venv/bin/python -m pip install --quiet "$(CURDIR)" \
+	&& venv/bin/python -I "$(CURDIR)/experiments/demo.py"
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

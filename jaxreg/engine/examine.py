@@ -96,8 +96,8 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
 
     # Damping cannot fall through steps that rounding hides, as in a line through timestamps.
     whole_step = objective.clip(here.params + inspection.step)
-    rise = objective.loss(whole_step) - here.loss
-    can_leap = ~is_stationary & (rise < objective.resolution(here) - 0.4 * inspection.decrement)
+    surprise = abs(objective.loss(whole_step) - here.loss + inspection.decrement / 2)
+    can_leap = ~is_stationary & (surprise < objective.resolution(here) + inspection.decrement / 50)
     can_leap &= status != Status.CONVERGED
     escape, can_escape = jnp.where(can_leap, whole_step, escape), can_escape | can_leap
     # Probes get a fit off a saddle, but do not stand in for a first-order optimizer that fails.
