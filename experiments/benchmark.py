@@ -66,8 +66,10 @@ def measure(workload: workloads.Workload, rounds: int, with_slow_peers: bool) ->
         (scipy,) = side_by_side([peers.scipy_loop(workload.sample(300))], 1)
         row["x SciPy"] = f"{own.rate / scipy.rate:,.0f}"
         if workload.bounds is None:
-            (optimistix,) = side_by_side([peers.optimistix_vmap(workload.sample(4000))], 3)
-            row["x Optimistix"] = f"{own.rate / optimistix.rate:,.0f}"
+            fitters = [peers.optimistix_vmap(workload.sample(4000), chunk) for chunk in (None, 64)]
+            whole, chunked = side_by_side(fitters, 3)
+            row["x Optimistix"] = f"{own.rate / whole.rate:,.0f}"
+            row["  in chunks of 64"] = f"{own.rate / chunked.rate:,.0f}"
     return row
 
 

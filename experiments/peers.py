@@ -57,12 +57,12 @@ def scipy_loop(workload: Workload) -> Fitter:
     return fit
 
 
-def optimistix_vmap(workload: Workload) -> Fitter:
-    """Levenberg-Marquardt under `vmap`, in its fastest chunks. It has no bounds."""
+def optimistix_vmap(workload: Workload, chunk: int | None) -> Fitter:
+    """Levenberg-Marquardt under `vmap`, whole or a `chunk` at a time. It has no bounds."""
     import lineax
     import optimistix
 
-    # Normal equations, and the loosest tolerance that keeps to 0.02 standard errors.
+    # Normal equations and a loose tolerance, in its favour.
     solver = optimistix.LevenbergMarquardt(
         1e-4, 1e-4, linear_solver=lineax.Normal(lineax.Cholesky())
     )
@@ -81,7 +81,9 @@ def optimistix_vmap(workload: Workload) -> Fitter:
         inverse = jnp.linalg.inv(jacobian.T @ jacobian).diagonal()
         return params, jnp.sqrt(inverse * (1 if workload.is_poisson else variance))
 
-    mapped = jax.jit(lambda *datasets: jax.lax.map(one, datasets, batch_size=64))
+    mapped = jax.jit(
+        lambda *datasets: jax.lax.map(one, datasets, batch_size=chunk or len(workload.y))
+    )
 
     def fit() -> tuple[np.ndarray, np.ndarray]:
         with jax.enable_x64(True):

@@ -266,3 +266,16 @@ def test_jit_and_grad_pass_through_a_linear_fit():
 def test_refusals(call, name):
     with pytest.raises((TypeError, ValueError), match=name):
         call(*planes())
+
+
+def test_a_band_over_many_rows_is_that_of_each_row():
+    rng = np.random.default_rng(0)
+    fit = jaxreg.fit(Linear(), rng.normal(size=(200, 40)), rng.normal(size=200))
+    x = rng.normal(size=(110_000, 40))
+    close(np.array(fit.band(x))[:, ::11_000], fit.band(x[::11_000]), 1e-9)
+
+
+def test_float32_rounding_does_not_hide_a_collinear_column():
+    x = np.random.default_rng(0).normal(size=30)
+    fit = jaxreg.fit(Linear(), np.c_[x, 0.3 * x], 2 * x + np.sin(9 * x), dtype="float32")
+    assert fit.identified["coef"].tolist() == [True, False]

@@ -79,10 +79,11 @@ class Dataset:
         if self.data.noise_cov is None:
             return design
         whitened = self.whitened(design.times(design.from_user(np.eye(self.size))))
-        return Design(Columns(whitened), 0, None, may_shift=False)
+        return Design(Columns(whitened), 0, None, may_shift=False, eps=design.eps)
 
     def plain_design(self, rows: np.ndarray | None) -> Design:
-        return Design(self.columns, self._model.intercept, rows, may_shift=self.has_intercept)
+        intercept, eps = self._model.intercept, float(np.finfo(self.data.y.dtype).eps)
+        return Design(self.columns, intercept, rows, may_shift=self.has_intercept, eps=eps)
 
     @functools.cached_property
     def baseline(self) -> Any:

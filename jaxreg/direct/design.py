@@ -25,9 +25,16 @@ class Design:
     """
 
     def __init__(
-        self, columns: Columns, intercept: float, rows: np.ndarray | None, *, may_shift: bool
+        self,
+        columns: Columns,
+        intercept: float,
+        rows: np.ndarray | None,
+        *,
+        may_shift: bool,
+        eps: float,
     ) -> None:
         self._columns, self._intercept, self._rows = columns, float(intercept), rows
+        self.eps = eps  # how finely the columns were stored
         self._at_sparse = np.array(columns.sparse_positions, int)
         self.size = bool(intercept) + columns.dense.shape[1] + len(self._at_sparse)
         self._at_dense = np.delete(np.arange(self.size), self._at_sparse)[bool(intercept) :]

@@ -44,7 +44,7 @@ def factorize(design: Design, weights: np.ndarray | None, is_free: np.ndarray) -
     lengths, free = np.sqrt(gram.diagonal()), np.ix_(is_free, is_free)
     origins = abs(design.origins) * np.sqrt(len(design) if weights is None else weights.sum())
     # A shifted column is known only to the rounding of its original values.
-    blur = np.maximum(_REDUNDANT * lengths, 4 * EPS * origins)
+    blur = np.maximum(_REDUNDANT * lengths, 4 * design.eps * np.hypot(lengths, origins))
     basis = np.zeros_like(gram)
     with contextlib.suppress(np.linalg.LinAlgError):
         basis[free] = np.linalg.inv(np.linalg.cholesky(gram[free], upper=True))

@@ -1,5 +1,6 @@
 """Predictions, bands and derived quantities."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxreg.inputs.shapes import noise_feed
 from jaxreg.losses.box_cox import LinearBoxCox
 from jaxreg.results.flat import Flat
 from jaxreg.results.propagate import over_datasets, with_errors
+
+_JACOBIAN_ENTRIES = 2**22
 
 
 def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
@@ -43,7 +46,7 @@ def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
             if isinstance(leaf, Each):
                 own[i] = leaves[i]
 
-    def mean(params: Any, *arrays: jax.Array) -> jax.Array:
+    def mean(leaves: list[Any], params: Any, *arrays: jax.Array) -> jax.Array:
         given = dict(zip(own, arrays, strict=True))
         x = [jnp.asarray(given.get(i, leaf)) for i, leaf in enumerate(leaves)]
         prediction = call_model(job.request.predictor, params, predictors.skeleton.filled(x))
@@ -51,7 +54,17 @@ def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
             prediction = jnp.full(len(x[0]), prediction)
         return prediction
 
-    found = derive(flat, mean, *own.values(), wants_errors=wants_errors)
+    def at(part: list[Any]) -> Any:
+        return derive(flat, functools.partial(mean, part), *own.values(), wants_errors=wants_errors)
+
+    # A linear model treats each row alone, so its Jacobian need not be held whole.
+    step = max(_JACOBIAN_ENTRIES // job.layout.size, job.layout.size)
+    rows = len(leaves[0]) if job.linear and not own and leaves and leaves[0].ndim else 0
+    if rows > step:
+        parts = [at([leaf[i : i + step] for leaf in leaves]) for i in range(0, rows, step)]
+        found = jax.tree.map(lambda *a: namespace(*a).concatenate(a, len(batch_shape)), *parts)
+    else:
+        found = at(leaves)
     return found if wants_errors else _response(flat, found)
 
 
