@@ -55,7 +55,7 @@ def frame():
 
 FORMULAS = [
     *("1", "x + g", "0 + g + h", "g * h * x", "g:h", "g:h:f - 1", "x:g", "g / x", "h + g:h:f"),
-    *("(x + g + h)^2", "(x + z + g + h)**3 - x:z", "x %in% g", ". - k", "g:x + h + x"),
+    *("(x + g + h)^2", "(x + z + g + h)**3 - x:z", "g/x", ". - k", "g:x + h + x"),
     *("center(x) * scale(z)", "poly(x, 3):g", "poly(x, 2, raw=True)", "bs(x, df=5) + C(k)"),
     *("bs(x, df=5, include_intercept=True)", "0 + cr(x, df=4)", "log(`a b`) + `a b` + {x * z}"),
     *("C(g, contr.sum) * h", "C(g, contr.helmert)", "C(k, contr.poly)", "C(g, contr.diff)"),

@@ -279,3 +279,16 @@ def test_float32_rounding_does_not_hide_a_collinear_column():
     x = np.random.default_rng(0).normal(size=30)
     fit = jaxreg.fit(Linear(), np.c_[x, 0.3 * x], 2 * x + np.sin(9 * x), dtype="float32")
     assert fit.identified["coef"].tolist() == [True, False]
+
+
+def test_a_polynomial_that_no_coefficients_can_hold_is_a_failure():
+    years = np.arange(1990, 2021)
+    with pytest.raises(jaxreg.FitError, match="Subtract the middle"):
+        jaxreg.fit(Polynomial(6), years, np.sin(years / 4))
+    assert jaxreg.fit(Polynomial(6), years[:4] - 1990, years[:4]).dof == 0
+
+
+def test_one_row_of_predictors_gives_one_prediction():
+    fit = jaxreg.fit(Linear(intercept=False), np.eye(2), [3, 4])
+    assert fit.predict(np.array([1.0, 2.0])) == pytest.approx(11)
+    assert np.shape(fit.predict(np.array([1.0, 2.0]))) == ()

@@ -237,3 +237,53 @@ def test_a_pickled_fit_still_predicts(by):
 def test_refusals(formula, options, name):
     with pytest.raises((TypeError, ValueError), match=name):
         regress(formula, TREES, **options)
+
+
+def test_saturated_models_converge():
+    rng = np.random.default_rng(0)
+    for trials in rng.integers(50, 5000, (40, 2)):
+        shares = rng.binomial(trials, 0.2) / trials
+        test = {"g": ["A", "B"], "p": shares, "n": trials}
+        close(jaxreg.regress("p ~ g", test, weights="n", loss=Binomial()).fitted, shares, 1e-9)
+        cells = {"a": list("uuvv"), "b": list("pqpq"), "count": rng.poisson(trials[0], 4)}
+        close(jaxreg.regress("count ~ a * b", cells, loss=Poisson()).fitted, cells["count"], 1e-9)
+
+
+def test_saturated_groups_converge_in_a_large_batch():
+    counts = np.random.default_rng(0).integers(1, 3000, 599)
+    table = {"count": counts, "x": np.arange(599) % 2, "g": np.arange(599) // 2}
+    fits = jaxreg.regress("count ~ x", table, by="g", loss=Poisson(), tol=0)
+    close(fits.fitted, counts)
+
+
+@pytest.mark.parametrize("link", ["inverse", "inverse_squared"])
+def test_no_mean_is_infinite(link):
+    table = {"x": np.arange(1, 7), "y": [1, 1.2, 1.5, 2.5, 12, 30]}
+    fit = jaxreg.regress("y ~ x", table, loss=jaxreg.losses.InverseGaussian(), link=link)
+    power = -1 if link == "inverse" else -2
+    scores = (table["y"] - fit.fitted) * fit.fitted ** (-2 - power)
+    close([scores.sum(), scores @ table["x"]], 0, atol=1e-6)
+
+
+def test_a_group_without_the_reference_level_has_no_contrasts():
+    table = {"g": list("aaaaaabbbb"), "k": list("ppqqrrqqrr")}
+    table["y"] = [0, 0.1, 1, 1.1, 5, 5.1, 1, 1.1, 5, 5.1]
+    fits = jaxreg.regress("y ~ k", table, by="g")
+    close(fits.params["k[T.q]"], [1, np.nan])
+    assert fits.identified["k[T.q]"].tolist() == [True, False] and "nan" not in str(fits)
+    close(fits.residuals, [-0.05, 0.05] * 5)
+
+
+def test_an_infinite_term_fails_only_its_group():
+    table = {"g": [0] * 3 + [1] * 3, "e": [1, 2, 4, 0, 2, 4], "y": [1, 2, 4, 1, 2, 4]}
+    fits = jaxreg.regress("y ~ offset(log(e))", table, by="g", loss=Poisson())
+    assert fits.status.tolist() == [jaxreg.Status.CONVERGED, jaxreg.Status.BAD_DATA]
+    close(fits[0].fitted, [1, 2, 4])
+
+
+def test_a_bound_elsewhere_leaves_the_later_collinear_column_dropped():
+    table = {"x": np.arange(1, 7), "z": [1, 0, 0, 1, 0, 1], "y": [2, 3, 5, 4, 7, 9]}
+    fit = jaxreg.regress("y ~ x + I(2 * x) + z", table, bounds={"z": (-9, None)})
+    free = jaxreg.regress("y ~ x + I(2 * x) + z", table)
+    close(fit.params, free.params)
+    close(fit.stderr, free.stderr)

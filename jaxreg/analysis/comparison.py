@@ -163,6 +163,10 @@ def _contains(large: Flat, small: Flat, is_asked: np.ndarray) -> np.ndarray:
         return contains
     if large.job.request.noise_cov is not None:  # its rows are whitened, but no predictor is
         return contains
+    is_costly = large.job.layout.size * large.job.plan.shape[0] > 2**22
+    has_terms = large.job.linear.terms and not large.job.is_fixed.any()
+    if is_costly and has_terms and set(small.job.layout.names) <= set(large.job.layout.names):
+        return contains
     predictors = _used(small, large, lambda sample: sample.linearized().predictor)
     counts = by_dataset(large, np.where(large.is_usable & small.is_usable, large.solution.n_obs, 0))
     starts = np.cumsum(counts) - counts

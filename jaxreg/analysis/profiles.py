@@ -48,6 +48,8 @@ def profile(fit: Fit, level: float = 0.95) -> tuple[Any, Any]:
         )
     if settings.batch_size is not None:
         raise ValueError("profile needs exact optima, which a fit with batch_size does not reach.")
+    if flat.job.direct and flat.job.request.loss.is_least_squares:
+        return fit.conf_int(level)  # the loss is exactly quadratic
     count = len(estimated_places(flat))
     ends = np.full((flat.rows.size, 2, count), np.nan)
     with np.errstate(all="ignore"):

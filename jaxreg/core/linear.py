@@ -23,6 +23,7 @@ class LinearModel(ABC):
     intercept: float = 1.0  # the value of the first parameter's column, or 0 if it is no constant
     link: str | None = "identity"  # None for the loss's usual one
     takes_matrix = False  # whether a table is to be read as one
+    is_power_series = False  # whose columns are independent wherever x has enough values
     drops_collinear = False  # whether the later of collinear columns is set aside, as in R
     terms: Terms | None = None  # each label's factors and parameters
 

@@ -70,6 +70,13 @@ class Dataset:
         return functools.reduce(np.logical_or, gaps)
 
     @property
+    def least_rank(self) -> int:
+        """The rank that the design must have, if arithmetic can resolve it."""
+        if not (self._model.is_power_series and self.is_free.all()):
+            return 0
+        return min(self.size, len(np.unique(self.used(self._x[0].ravel()))))
+
+    @property
     def clusters(self) -> Any:
         return self.used(self._clusters)
 

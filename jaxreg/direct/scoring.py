@@ -43,6 +43,8 @@ class Ending(NamedTuple):
 
 
 class Scoring:
+    _is_sample = False
+
     def __init__(self, dataset: Dataset, costs: Costs) -> None:
         self.design, self.costs = dataset.design, costs
         self._baseline = np.broadcast_to(dataset.baseline, len(dataset.y))
@@ -142,6 +144,7 @@ class Scoring:
         sample = copy.copy(self)
         sample.design, sample._baseline = self.design.take(at).stored(), self._baseline[at]
         sample.costs = Costs(costs.loss, costs.y[at], costs.weights[at], costs.params)
+        sample._is_sample = True
         sample._limits = self._limits._replace(tol=0.5, max_iter=30)
         rough = sample.solve()
         if rough.status != Status.CONVERGED or (rough.factor.is_kept != self._is_free).any():
@@ -174,7 +177,7 @@ class Scoring:
 
     def _search(self, point: Point, trial: Point, step: np.ndarray, decrement: float) -> Any:
         """The first of the halved steps that gains a fair share of what it promised."""
-        blur = 1e-9 * abs(point.loss) + 1e4 * EPS * np.sqrt(point.misfit * point.size)
+        blur = 1e-9 * abs(point.loss) + 100 * EPS * point.size
         for length in 0.5 ** np.arange(_MOST_HALVINGS):
             trial = trial if length == 1 else self.at(point.coefficients + length * step)
             gain = point.loss - trial.loss
@@ -194,8 +197,9 @@ class Scoring:
     def _tolerances(self, point: Point, negligible: float) -> tuple[float, float]:
         """The decrement that passes for an optimum, and the one at which a last step is taken."""
         dispersion = point.misfit / max(len(self.design) - self.design.size, 1)
-        dispersion = min(dispersion, 1) if self.costs.loss.has_unit_scale else dispersion
-        distance = max(float(self._limits.tol), 1e-7)
+        dispersion = 1.0 if self.costs.loss.has_unit_scale else dispersion
+        # A small problem's further steps cost too little to save.
+        distance = 1e-8 if self._is_cheap and not self._is_sample else max(self._limits.tol, 1e-8)
         enough = max(distance**2 * dispersion, negligible) + 64 * EPS**2 * point.size
         return NEAR**2 * dispersion + enough, enough
 

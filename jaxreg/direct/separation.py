@@ -1,5 +1,7 @@
 """Separation: a direction in which some predictions improve for ever and none gets worse."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg.direct.design import Design
@@ -22,8 +24,8 @@ def separating_columns(
     y: np.ndarray,
     edges: tuple[float, float],
     has_intercept: bool,
-) -> tuple[np.ndarray, bool]:
-    """The columns to blame, and whether each of them separates alone."""
+) -> tuple[Any, bool, bool]:
+    """The columns to blame, whether each separates alone, and whether no others run off."""
     shares = abs(direction * factor.lengths)
     involved = np.flatnonzero(shares > 1e-6 * shares.max())
 
@@ -36,4 +38,4 @@ def separating_columns(
         return False
 
     alone = [j for j in involved.tolist() if separates(j)]
-    return (np.array(alone), True) if alone else (involved, len(involved) == 1)
+    return alone or involved, bool(alone), len(alone or involved) == len(involved)

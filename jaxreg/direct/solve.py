@@ -31,16 +31,17 @@ def solve(dataset: Dataset) -> Solution:
         if not len(dataset.y):
             return as_failure(dataset, Status.NO_DATA)
         try:
-            if dataset.loss.is_least_squares:
-                return as_solution(dataset, _least_squares(dataset))
-            is_box_cox = isinstance(dataset.loss, LinearBoxCox)
-            return as_solution(dataset, _box_cox(dataset) if is_box_cox else _generalized(dataset))
+            method = _box_cox if isinstance(dataset.loss, LinearBoxCox) else _generalized
+            found = (_least_squares if dataset.loss.is_least_squares else method)(dataset)
+            if not found.factor.is_kept.all() and found.factor.is_kept.sum() < dataset.least_rank:
+                found = found._replace(status=Status.STALLED)
+            return as_solution(dataset, found)
         except FloatingPointError:
             return as_failure(dataset, Status.NOT_FINITE)
 
 
-def separated(dataset: Dataset) -> tuple[np.ndarray, bool] | None:
-    """The parameters that separation leaves with no estimate, and whether each does so alone."""
+def separated(dataset: Dataset) -> tuple[Any, bool, bool] | None:
+    """The parameters that separation leaves with no estimate, as `separating_columns` has them."""
     with np.errstate(all="ignore"):
         ending = _scored(dataset)
         if ending.status != Status.UNBOUNDED:
@@ -73,7 +74,7 @@ def _box_cox(dataset: Dataset) -> Found:
     if dataset.is_own_free:
         has_choice = len(y) > factor.is_kept.sum() and np.ptp(y) > 0
         dataset.own["lambda"] = best_power(dataset, factor, centre) if has_choice else 1.0
-    power, zeros = np.float64(dataset.own["lambda"]), np.zeros((design.size, 1))
+    power, zeros = float(dataset.own["lambda"]), np.zeros((design.size, 1))
     z, constant = transformed_y(dataset, power, centre)
     # The coefficients are in the unit of y ** lambda, which the transform's 1 must not swamp.
     if not (1e-12 < centre**power * (np.ptp(z) or 1) < 1e140):

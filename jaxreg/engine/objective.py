@@ -186,6 +186,8 @@ class Objective(ABC):
         """A change in loss this small may be rounding."""
         rounding = self.rounding(here)
         blur = self.eps * abs(here.loss) + jnp.sqrt(rounding) * jnp.sqrt(here.misfit) + rounding
+        if self.loss_rule.is_family and self.loss_rule.has_unit_scale:
+            blur += 2 * self.eps * self.y_squared  # terms as large as the counts cancel in it
         return 16 * blur
 
     def _run(self, program: Program, prediction: Array, params: Params) -> Array:

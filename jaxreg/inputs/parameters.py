@@ -56,6 +56,9 @@ class Parameters:
         self.fixed = self._vector(held, np.nan, self.is_fixed) if held else None
         self.order = np.argsort(np.argsort(self.is_fixed, kind="stable")) if held else None
         lower, upper = self._bounds(bounds)
+        self.is_bounded = np.zeros(self.size, bool)
+        for span, _ in lower + upper:
+            self.is_bounded[span.start : span.stop] = True
         if loss.least_params is not None and self.loss_layout.size:
             least = common(np.asarray(loss.least_params))
             lower.insert(0, (Span(self.layout.size, self.size, None), least))

@@ -17,6 +17,10 @@ Data = Mapping[str, Any]
 Columns = list[np.ndarray]  # of a categorical factor: one, of codes
 
 
+class NotFinite(ValueError):
+    rows: np.ndarray
+
+
 def is_finite(column: np.ndarray) -> bool:
     with np.errstate(all="ignore"):  # the sum is the quicker test, but may overflow
         if column.dtype.kind != "f" or np.isfinite(column.sum()):
@@ -111,10 +115,12 @@ class Factor(Expression):
         if not is_finite(values):
             rows = np.flatnonzero(is_used & ~np.isfinite(values).reshape(len(values), -1).all(1))
             if len(rows):
-                raise ValueError(
+                error = NotFinite(
                     f"The term {self.label} cannot be used: {cause} in {len(rows)} of the rows, "
                     f"first at position {rows[0]}. Remove those rows, or change the term."
                 )
+                error.rows = rows
+                raise error
 
     def _convert(self, value: Any, count: int, *, is_strict: bool, is_first: bool = False) -> Any:
         """The columns of an expression's value. The first call decides what kind they are."""

@@ -36,6 +36,7 @@ def regress(
         **options: those of `fit`. `sigma`, `weights` and `cluster` may be columns' names.
     """
     # These bring in pandas and formulaic, which are slow to import.
+    from jaxreg.interop.factors import NotFinite
     from jaxreg.interop.formula import learn
     from jaxreg.interop.formula_model import FormulaModel
     from jaxreg.interop.table import Table
@@ -52,7 +53,18 @@ def regress(
                 is_wanted &= ~np.isnan(own[name]) & ((own[name] != 0) | (name != "weights"))
     context = ChainMap(dict(caller.f_locals), caller.f_globals)
     is_binomial = isinstance(options.get("loss"), Binomial)
-    learnt, y, encoded = learn(formula, table, context, is_wanted, allows_two_levels=is_binomial)
+    is_bad = np.zeros(table.length, bool)
+    while True:
+        try:
+            learnt, y, encoded = learn(
+                formula, table, context, is_wanted & ~is_bad, allows_two_levels=is_binomial
+            )
+            break
+        except NotFinite as error:
+            is_bad[error.rows] = True
+            if by is None or not (is_wanted & ~is_bad).any():
+                raise
+    y[is_bad] = np.inf  # which fails those rows' groups, and no other
     model = FormulaModel(learnt, link, encoded.offset is not None)
     if index_of(own.get("noise_cov")) is not None and table.index is not None:
         own["noise_cov"] = own["noise_cov"].loc[table.index, table.index]
@@ -67,6 +79,8 @@ def regress(
 def _column(table: Any, value: Any, argument: str) -> Any:
     if isinstance(value, str):
         return table.column(value, argument)
+    if argument == "cluster" and isinstance(value, list | tuple) and len(value) < table.length:
+        raise ValueError("cluster takes one column's name, or a label for each row; not two ways.")
     if index_of(value) is not None and value.ndim == 1:
         return table.adopt(value, argument).to_numpy()
     return value

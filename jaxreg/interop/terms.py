@@ -135,7 +135,9 @@ def _distinct(terms: Iterable[Term]) -> list[Term]:
 
 def _combine(symbol: str, left: list[Term], right: list[Term]) -> list[Term]:
     if symbol == "in":
-        symbol, left, right = "/", right, left
+        raise ValueError(
+            "%in% differs between R and Python. Write x:g, or g/x to add g's own term."
+        )
     if symbol == "/":
         return _distinct(left + [sum(left, ()) + term for term in right])
     if symbol not in ("*", ":"):

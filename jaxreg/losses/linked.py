@@ -44,7 +44,10 @@ class Linked(Loss):
             return half_deviance(logs(prediction), y)
         if self._is_log_linear:  # with no logarithm of the mean, its slope needs no division
             return jnp.exp(prediction) - y - y * (prediction - jnp.log(jnp.where(y > 0, y, 1)))
-        return self.base.value(self.response(prediction, params), y, params)
+        value = self.base.value(self.response(prediction, params), y, params)
+        return (
+            jnp.where(prediction > 0, value, jnp.inf) if LINKS[self.name].needs_positive else value
+        )
 
     def weight(self, prediction: Array, y: Array, params: Any) -> Array:
         ones = jnp.ones_like(prediction)

@@ -18,6 +18,7 @@ class Link(NamedTuple):
     logs: Callable[[Array], tuple[Array, Array]] | None = None
     # The means that it approaches as the predictor falls and rises without end.
     limits: tuple[float, float] = (np.nan, np.nan)
+    needs_positive: bool = False  # predictors
 
 
 def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
@@ -36,7 +37,7 @@ def _reciprocal_power(power: float) -> Link:
         xp = namespace(eta)
         return xp.where(eta <= 0, np.inf, xp.where(eta <= 0, 1, eta) ** (-1 / power))
 
-    return Link(lambda mean: mean**-power, mean)
+    return Link(lambda mean: mean**-power, mean, needs_positive=True)
 
 
 LINKS = {
@@ -64,7 +65,9 @@ LINKS = {
         _cloglog_logs,
         (0, 1),
     ),
-    "sqrt": Link(lambda mean: mean**0.5, lambda eta: namespace(eta).maximum(eta, 0) ** 2),
+    "sqrt": Link(
+        lambda mean: mean**0.5, lambda eta: namespace(eta).maximum(eta, 0) ** 2, needs_positive=True
+    ),
     "inverse": _reciprocal_power(1),
     "inverse_squared": _reciprocal_power(2),
 }

@@ -72,6 +72,8 @@ class Polynomial(LinearModel):
 
     degree: int
 
+    is_power_series = True
+
     def __post_init__(self) -> None:
         _check_count(self.degree, "degree")
 

@@ -11,8 +11,8 @@ from jaxreg.core.status import Status
 from jaxreg.losses.box_cox import BoxCox
 from jaxreg.results import prediction, report, tables
 from jaxreg.results.flat import Flat
+from jaxreg.results.messages import particular_message
 from jaxreg.results.overall import FTest, overall_test
-from jaxreg.results.separation import separation_message
 
 
 @jax.tree_util.register_dataclass
@@ -95,8 +95,8 @@ class Fit:
     @property
     def message(self) -> Any:
         """The cause and the remedy; in a batch, an array of them."""
-        if self._is_plain and self.status == Status.UNBOUNDED:
-            return separation_message(self._flat.job, int(self._flat.rows)) or self.status.message
+        if self._is_plain:
+            return particular_message(self._flat.job, int(self._flat.rows), self.status)
         messages = np.array([status.message for status in Status], object)
         return messages[np.asarray(self._flat.solution.status)]
 

@@ -12,6 +12,7 @@ from jaxreg.core.problem import Errors, Role, Solution
 from jaxreg.core.status import Status
 from jaxreg.engine.details import Details
 from jaxreg.engine.summary import Summary
+from jaxreg.results.collinear import Resolved, resolve
 from jaxreg.results.job import Job
 
 
@@ -54,28 +55,16 @@ class Flat:
     def last_params(self) -> Any:
         return self.spread(self.solution.params, self.held)
 
-    @functools.cached_property
+    @property
     def estimates(self) -> Any:
         """The estimated parameters, with a collinear column that is dropped at zero."""
-        params, xp = self.solution.params, self.xp
-        if not self.job.drops_collinear:
-            return params
-        _, basis, roles, _ = self.errors
-        is_dropped = roles == Role.REDUNDANT.value
-        if xp is np and not params[is_dropped].any():
-            return params
-        shares = xp.where(
-            is_dropped, params / xp.where(is_dropped, xp.diagonal(basis, 0, -2, -1), 1), 0
-        )
-        return params - (xp.where(is_dropped[..., None, :], basis, 0) * shares[..., None, :]).sum(
-            -1
-        )
+        return self.resolved.estimates if self.job.drops_collinear else self.solution.params
 
     @functools.cached_property
     def params(self) -> Any:
         estimates = self.estimates
         if self.job.drops_collinear:
-            estimates = self.xp.where(self.errors.roles == Role.REDUNDANT.value, np.nan, estimates)
+            estimates = self.xp.where(self.resolved.is_void, np.nan, estimates)
         return self.if_usable(self.spread(estimates, self.held))
 
     @property
@@ -157,16 +146,14 @@ class Flat:
         with np.errstate(all="ignore"):
             return np.sqrt(eps) * (abs(loss) + np.sqrt(misfit) * np.sqrt(size)) + 1e3 * eps * size
 
-    @functools.cached_property
+    @property
     def errors(self) -> Errors:
+        return self.resolved.errors
+
+    @functools.cached_property
+    def resolved(self) -> Resolved:
         errors = self.solution.errors or self._batched(self.job.errors(*self._by_dataset()[:2]))
-        is_entangled, xp = errors.roles == Role.ENTANGLED.value, self.xp
-        if not self.job.drops_collinear or (xp is np and not is_entangled.any()):
-            return errors
-        # With the redundant columns dropped, the others are determined.
-        root = xp.where((errors.roles == Role.REDUNDANT.value)[..., None, :], 0, errors.basis)
-        stderr = xp.where(is_entangled, xp.sqrt((root**2).sum(-1)), errors.stderr)
-        return errors._replace(stderr=stderr, roles=xp.where(is_entangled, 0, errors.roles))
+        return resolve(self.job, self.solution.params, errors)
 
     @functools.cached_property
     def summary(self) -> Summary:

@@ -35,12 +35,11 @@ class Job:
         self.request, self.plan = request, plan
         self.settings, self.groups, self.linear = request.settings, request.groups, request.linear
         self.direct = request.linear if request.is_direct else None
-        self.drops_collinear = bool(
-            self.linear and self.linear.drops_collinear and request.bounds is None
-        )
+        self.drops_collinear = bool(self.linear and self.linear.drops_collinear)
         self.layout, self.loss_layout = plan.parameters.layout, plan.parameters.loss_layout
         self.is_fixed, self.style = plan.parameters.is_fixed, plan.reading.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
+        self.is_bounded = plan.parameters.is_bounded
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
         # Whether the null model has a parameter.
         self.has_constant = not self.linear or (self.linear.has_intercept and not self.is_fixed[0])

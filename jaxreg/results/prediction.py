@@ -50,7 +50,7 @@ def predict(flat: Flat, x: Any, *, wants_errors: bool = False) -> Any:
         given = dict(zip(own, arrays, strict=True))
         x = [jnp.asarray(given.get(i, leaf)) for i, leaf in enumerate(leaves)]
         prediction = call_model(job.request.predictor, params, predictors.skeleton.filled(x))
-        if prediction.ndim == 0 and x and x[0].ndim:
+        if prediction.ndim == 0 and x and x[0].ndim and not job.linear:
             prediction = jnp.full(len(x[0]), prediction)
         return prediction
 

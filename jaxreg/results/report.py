@@ -125,7 +125,8 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
         table[0] += ["median stderr", "at bound", "not identified"]
         stderr, is_at_bound, is_identified = flat.stderr, flat.at_bound, flat.identified
     for i, name in enumerate(names if usable.any() else []):
-        quantiles = np.quantile(flat.params[..., i][usable], [0.5, 0.05, 0.95])
+        values = flat.params[..., i][~np.isnan(flat.params[..., i])]
+        quantiles = np.quantile(values if values.size else np.nan, [0.5, 0.05, 0.95])
         digits = _digits(quantiles[0], quantiles[2] - quantiles[1])
         table.append([name, *(f"{value:.{digits}g}" for value in quantiles)])
         if has_errors:
@@ -143,6 +144,8 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
         if counts[status]:
             verb = "skipped" if status == Status.NO_DATA else "ended"
             notes.append(f"{counts[status]:,} {verb} as {status.name}. {status.message}")
+    if counts[Status.UNBOUNDED] and flat.job.request.loss.saturates:
+        notes.append("That is usually separation; fits[i].message names the terms and the remedy.")
     return table, notes
 
 

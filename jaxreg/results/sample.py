@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from jaxreg.core.precision import precision
-from jaxreg.core.problem import PerDataset, Problem, Role, Solution
+from jaxreg.core.problem import PerDataset, Problem, Solution
 from jaxreg.engine.details import Local
-from jaxreg.inputs.plan import check_jacobian_size
 from jaxreg.results.flat import Flat
 from jaxreg.runtime.routes import solve_problem
 
+MOST_ENTRIES = 2**26
 _VALUES_AT_ONCE = 2**22
 
 
@@ -62,8 +62,11 @@ class Sample:
         return lower, upper
 
     def linearized(self) -> Local:
-        size = self.params.shape[1]
-        check_jacobian_size(size, size * self.length, "This analysis")
+        if (entries := self.params.shape[1] * self.length) > MOST_ENTRIES:
+            raise ValueError(
+                f"This analysis holds the Jacobian several times over, and here it has {entries:,} "
+                f"entries; the limit is {MOST_ENTRIES:,}. Analyse a fit to a sample of the rows."
+            )
         return self._job.linearized(self._rows, self.params)
 
     def losses(self, members: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -83,7 +86,7 @@ class Sample:
         dtype, problem = self._job.settings.dtype, self._problem.subset(self._own[members])
         is_held = np.zeros(start.shape, bool)
         if self._job.drops_collinear:
-            is_held = self._picked(self._flat.errors.roles)[members] == Role.REDUNDANT
+            is_held = self._picked(self._flat.resolved.is_dropped)[members]
         if pinned is not None:
             is_held[np.arange(len(members)), pinned] = True
         arrays = {"start": start}

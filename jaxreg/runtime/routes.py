@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.core.linear import LinearModel
 from jaxreg.core.precision import precision
-from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.problem import PerDataset, Problem, Role, Solution
 from jaxreg.core.protocols import Loss
 from jaxreg.core.status import Status
 from jaxreg.direct.dataset import Dataset
@@ -66,6 +66,10 @@ def solve_problem(
         found = solve_on_host(own, len(rows), is_batch=True, on_done=on_done)
         # What lanes leave undecided gets the centring and the refinement of the direct solver.
         is_open = np.isin(found.status, (Status.MAX_ITER, Status.STALLED, Status.NOT_FINITE))
+        if model.is_power_series and found.errors is not None:
+            is_open |= (found.errors.roles == Role.REDUNDANT).any(1) & (
+                found.status == Status.CONVERGED
+            )
         if len(rows) == count and not is_open.any():
             return found
         on_done(-len(rows))
