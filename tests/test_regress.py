@@ -173,7 +173,7 @@ def test_a_series_is_matched_by_label():
 def test_groups_that_lack_a_level(groups):
     table, formula = sales(groups), "y ~ x + kind + offset(log(days))"
     table = table.query("not (shop == 1 and kind == 'b' or shop == 2 and kind == 'a')")
-    fits = regress(formula, table, loss=Poisson(), by="shop")
+    fits = regress(formula, table, loss=Poisson(), by="shop", tol=0)
     assert fits.converged.all() and list(fits.labels) == list(range(groups))
     assert np.isnan(fits.params["kind[T.b]"][1]) and np.isnan(fits.params["kind[T.c]"][2])
     for shop in range(4):
@@ -186,10 +186,10 @@ def test_groups_that_lack_a_level(groups):
 
 def test_a_bad_group_leaves_the_others_alone():
     table = sales().astype({"y": float})
-    good = regress("y ~ x", table, loss=Poisson(), by="shop")
+    good = regress("y ~ x", table, loss=Poisson(), by="shop", tol=0)
     for shop, value in enumerate([-1, np.nan, 0]):
         table.loc[table["shop"] == shop, "y"] = value
-    fits = regress("y ~ x", table, loss=Poisson(), by="shop")
+    fits = regress("y ~ x", table, loss=Poisson(), by="shop", tol=0)
     assert list(fits.status[:3]) == [Status.BAD_DATA, Status.NO_DATA, Status.UNBOUNDED]
     agree(fits[3], good[3])
 
