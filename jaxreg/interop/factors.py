@@ -66,7 +66,7 @@ class Factor(Expression):
                 f"The term {self.label} depends on other rows than its own, so it cannot be "
                 "computed for new data. Use center(), scale() or a column made beforehand."
             )
-        rows = slice(None) if is_used.all() else is_used
+        rows: Any = slice(None) if is_used.all() else is_used
         for name in self.variables:
             if data[name].dtype.kind == "f":
                 self._require_finite(np.asarray(data[name]), is_used, f"{name!r} is infinite")
