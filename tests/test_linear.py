@@ -292,3 +292,12 @@ def test_one_row_of_predictors_gives_one_prediction():
     fit = jaxreg.fit(Linear(intercept=False), np.eye(2), [3, 4])
     assert fit.predict(np.array([1.0, 2.0])) == pytest.approx(11)
     assert np.shape(fit.predict(np.array([1.0, 2.0]))) == ()
+
+
+def test_a_family_starts_from_the_init_given():
+    x, y, init = np.arange(1.0, 7), [2, 3, 5, 4, 7, 9], {"intercept": 2.0, "coef": -0.1}
+    fit = jaxreg.fit(Linear(), x, y, init, loss=Poisson(), max_iter=0, on_failure="return")
+    close(vector(fit.last_params), [2, -0.1])
+    agree(
+        jaxreg.fit(Linear(), x, y, init, loss=Poisson()), jaxreg.fit(Linear(), x, y, loss=Poisson())
+    )

@@ -62,6 +62,8 @@ class Request:
             and not is_traced
             and options.get("optimizer") is None
             and options.get("bounds") is None
+            # The direct solver finds its own start, which is no loss only for least squares.
+            and (init is None or self.loss.is_least_squares)
         )
         self.y = _kept(as_array(y.value if isinstance(y, Each) else y, "y", keep_mask=True))
         if not self.y.size:
