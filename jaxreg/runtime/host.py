@@ -26,10 +26,18 @@ _STRAGGLERS = 0.15  # a tile pauses when only this share of its lanes is still r
 
 
 def solve_on_host(
-    problem: Problem, count: int, *, is_batch: bool, on_done: Callable[[int], Any]
+    problem: Problem,
+    count: int,
+    *,
+    is_batch: bool,
+    on_done: Callable[[int], Any] = lambda _: None,
+    settles: bool = True,
 ) -> Solution:
-    """Solve `count` datasets. The solution has them on the first axis, as NumPy arrays."""
-    run = _Run(problem, count, is_batch, on_done)
+    """Solve `count` datasets. The solution has them on the first axis, as NumPy arrays.
+
+    Without `settles`, a dataset that needs the thorough solve is left with a negative status.
+    """
+    run = _Run(problem, count, is_batch, on_done, settles)
     # Several shares for each worker even out their loads; whole tiles waste no lanes.
     lanes, workers = run.tiling.lanes, cores()
     share = min(run.tiling.block, lanes * max(math.ceil(count / (workers * lanes)), 1))
@@ -44,6 +52,16 @@ def solve_on_host(
             finally:
                 run.is_stopped = True  # on Ctrl-C or an error, the other workers leave too
     return jax.tree.map(lambda a: np.moveaxis(a, -1, 0), run.solution)
+
+
+def tiling_of(problem: Problem, *, is_batch: bool, quick: bool) -> tiles.Tiling:
+    if not is_batch:
+        return tiles.ONE_DATASET
+    data = problem.take(slice(0, 1)).data
+    whitening = 0 if data.noise_cov is None else data.y.size  # as many more columns
+    pairs = zip(data.x, problem.data.x, strict=True)
+    own = data.y.size + sum(leaf.size for leaf, kind in pairs if isinstance(kind, PerDataset))
+    return tiles.tiling(data.y.size, data.start.size + whitening, own, quick=quick)
 
 
 def block_of(problem: Problem, datasets: Any, size: int) -> Problem:
@@ -65,7 +83,7 @@ def filled(array: np.ndarray, size: int, axis: int) -> np.ndarray:
     return whole
 
 
-def _capped(problem: Problem, steps: int) -> Problem:
+def capped(problem: Problem, steps: int) -> Problem:
     limits = problem.limits._replace(max_iter=np.minimum(problem.limits.max_iter, np.int32(steps)))
     return replace(problem, limits=limits)
 
@@ -103,14 +121,16 @@ class _Queue:
 
 class _Run:
     def __init__(
-        self, problem: Problem, count: int, is_batch: bool, on_done: Callable[[int], Any]
+        self,
+        problem: Problem,
+        count: int,
+        is_batch: bool,
+        on_done: Callable[[int], Any],
+        settles: bool,
     ) -> None:
-        self.problem, self.count, self.on_done = problem, count, on_done
+        self.problem, self.count, self.on_done, self.settles = problem, count, on_done, settles
         data, structure = problem.take(slice(0, 1)).data, problem.structure
-        whitening = 0 if data.noise_cov is None else data.y.size  # as many more columns
-        pairs = zip(data.x, problem.data.x, strict=True)
-        own = data.y.size + sum(leaf.size for leaf, kind in pairs if isinstance(kind, PerDataset))
-        self.dtype, sizes = data.y.dtype, (data.y.size, data.start.size + whitening, own)
+        self.dtype = data.y.dtype
         self.is_quick = (
             is_batch
             and type(structure.optimizer.value) in (LevenbergMarquardt, GaussNewton)
@@ -118,9 +138,9 @@ class _Run:
             and data.noise_cov is None
             and data.start.size <= UNROLL
         )
-        self.tiling = tiles.tiling(*sizes, quick=self.is_quick) if is_batch else tiles.ONE_DATASET
-        self.settle_tiling = tiles.tiling(*sizes, quick=False) if is_batch else tiles.ONE_DATASET
-        self.first_problem = _capped(problem, _QUICK_STEPS) if self.is_quick else problem
+        self.tiling = tiling_of(problem, is_batch=is_batch, quick=self.is_quick)
+        self.settle_tiling = tiling_of(problem, is_batch=is_batch, quick=False)
+        self.first_problem = capped(problem, _QUICK_STEPS) if self.is_quick else problem
         self.solution: Any = None
         self.is_stopped = False
         self._blank: Progress | None = None
@@ -158,6 +178,7 @@ class _Run:
             tiles.attempt_block, len(rows), *args, lanes=lanes, quick=self.is_quick
         )
         is_running, is_doubtful = solution.status == RUNNING, solution.status == DOUBTFUL
+        is_doubtful &= self.settles
         assert progress is not None
         self._store(at, solution)
         if is_running.any():
@@ -195,7 +216,7 @@ class _Run:
                 was_lower = quick.loss[rows] + blur < solution.loss - 1e-3 * abs(solution.loss)
             self._store(rows, solution)
             if was_lower.any():
-                brief = _capped(self.problem, _QUICK_STEPS + 100)
+                brief = capped(self.problem, _QUICK_STEPS + 100)
                 other = self._settled(brief, rows[was_lower], _pick(stop, was_lower))
                 is_better = other.status == Status.CONVERGED
                 self._store(rows[was_lower][is_better], _pick(other, is_better))

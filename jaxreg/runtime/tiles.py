@@ -73,7 +73,7 @@ def attempt_block(
             progress = choose(resumes, paused, progress)
         return attempt(objective, progress, is_wanted, most_running)
 
-    return _over_tiles(solve, problem, paused, count, lanes)
+    return over_tiles(solve, problem, paused, count, lanes)
 
 
 @jax.jit(static_argnames="quick")
@@ -92,10 +92,10 @@ def settle_block(problem: Problem, restart: Restart, count: Array, *, lanes: int
         )
         return conclude(tile, settle(objective, progress, is_wanted))
 
-    return _over_tiles(solve, problem, restart, count, lanes)
+    return over_tiles(solve, problem, restart, count, lanes)
 
 
-def _over_tiles(
+def over_tiles(
     solve: Callable[..., Any], problem: Problem, extra: Any, count: Array, lanes: int
 ) -> Any:
     block = len(problem.data.y)

@@ -1,0 +1,50 @@
+"""What a model provides when it finds its own start."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from jax import Array
+
+
+class SelfStarting(ABC):
+    """A model that needs no `init`. Its methods are pure JAX, for one dataset."""
+
+    @abstractmethod
+    def __call__(self, params: Any, x: Any) -> Any:
+        """The mean of y."""
+
+    @abstractmethod
+    def start(self, x: Any, y: Array, weights: Array) -> Any:
+        """Parameters to start from. Yield several, and the best of their fits is kept.
+
+        `weights` are relative precisions in the shape of `y`. Where they are zero, `x` and `y` are
+        finite but mean nothing.
+        """
+
+    def start_given(self, x: Any, y: Array, weights: Array, known: Mapping[str, Array]) -> Any:
+        """`start`, where `fixed` or `init` give some entries, by their names in a report."""
+        return self.start(x, y, weights)
+
+    def canonical(self, params: Any) -> Any:
+        """The form to report, of those that give the same curve."""
+        return params
+
+    def template(self) -> Any:
+        """A tree like the parameters, which saves tracing `start` to learn it."""
+        return None
+
+    @property
+    def bounds(self) -> Mapping[str, tuple[Any, Any]]:
+        """Where the model is defined, as `bounds` takes it."""
+        return {}
+
+    @property
+    def log_scaled(self) -> tuple[str, ...]:
+        """The names of positive parameters whose intervals are made on the log scale."""
+        return ()
+
+    @property
+    def signature(self) -> Hashable | None:
+        """Equal for models that compute the same; None if they may read a global or a closure."""
+        return None

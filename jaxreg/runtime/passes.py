@@ -1,0 +1,49 @@
+"""One compiled pass over all the datasets of a problem, in tiles and on all cores."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.core.precision import precision
+from jaxreg.core.problem import Problem
+from jaxreg.core.threads import cores
+from jaxreg.runtime.host import block_of, filled
+from jaxreg.runtime.tiles import Tiling, over_tiles
+from jaxreg.tracing.staging import COMPILER_OPTIONS
+
+
+def pass_over(
+    function: Callable[[Problem, Any, Any], Any],
+    problem: Problem,
+    count: int,
+    tiling: Tiling,
+    own: Any = None,
+    common: Any = None,
+) -> Any:
+    """`function(tile, own, common)` of `count` datasets, compiled once for equal functions.
+
+    `own` and the result have the datasets on their first axis; `function` sees them on the last.
+    """
+    dtype, block = problem.limits.tol.dtype, tiling.block
+
+    def run(first: int) -> Any:
+        at = slice(first, min(first + block, count))
+        part = jax.tree.map(lambda a: filled(np.moveaxis(a[at], 0, -1), block, -1), own)
+        size = np.int32(at.stop - first)
+        with precision(dtype):
+            found = _block(block_of(problem, at, block), part, common, size, function, tiling.lanes)
+        return jax.tree.map(lambda a: np.asarray(a)[..., :size], found)
+
+    parts = [run(0)]  # alone, so that one thread compiles
+    if count > block:
+        with ThreadPoolExecutor(cores()) as pool:
+            parts += pool.map(run, range(block, count, block))
+    return jax.tree.map(lambda *arrays: np.moveaxis(np.concatenate(arrays, -1), -1, 0), *parts)
+
+
+@jax.jit(static_argnums=(4, 5), compiler_options=COMPILER_OPTIONS)
+def _block(problem: Problem, own: Any, common: Any, count: Any, function: Any, lanes: int) -> Any:
+    return over_tiles(lambda tile, own, _: function(tile, own, common), problem, own, count, lanes)
