@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.precision import is_traced, precision
-from jaxreg.core.problem import Solution
 from jaxreg.core.status import FitError, Status
 from jaxreg.engine.details import details
-from jaxreg.engine.traced import solve_traced
 from jaxreg.inputs.options import Options
 from jaxreg.inputs.plan import Plan
 from jaxreg.inputs.request import Request
@@ -20,7 +18,8 @@ from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.job import Job
 from jaxreg.runtime.progress import progress_bar
-from jaxreg.runtime.routes import solve_problem
+from jaxreg.strategies.own_start import solve_traced
+from jaxreg.strategies.solve import Found, solve_apart
 
 
 def fit(
@@ -34,9 +33,9 @@ def fit(
         y: the observations, real or complex, in the prediction's shape. NaN is missing.
         init: any tree of starting values. Leaves that are not numbers are static. A model from
             `jaxreg.models` needs none.
-        **options: `loss`, `optimizer`, `sigma`, `weights`, `noise_cov`, `bounds`, `fixed`,
-            `covariance`, `cluster`, `tol`, `max_iter`, `batch_size`, `seed`, `dtype` and
-            `on_failure`.
+        **options: `loss`, `optimizer`, `sigma`, `x_sigma`, `weights`, `noise_cov`, `bounds`,
+            `fixed`, `starts`, `covariance`, `cluster`, `tol`, `max_iter`, `batch_size`, `seed`,
+            `dtype` and `on_failure`.
 
     Raises:
         FitError: no optimum was verified. Under `jit`, `vmap` or `grad`, read `status` instead.
@@ -78,34 +77,30 @@ def fit_batch(
 def _solve(request: Request, progress: bool | None) -> Fit:
     with precision(request.settings.dtype):
         plan = Plan(request)
-        count, found = math.prod(plan.batch_shape), None
+        count, found, rival = math.prod(plan.batch_shape), None, None
         if request.is_traced:
             if progress:
                 raise ValueError("progress cannot be shown under jit, vmap or grad.")
             problem = plan.parts[0].problem.take(slice(None))
-            solution = solve_traced(problem)
+            solution = solve_traced(problem, plan.parts[0].offer)
             found = details(problem, solution.params, plan.shape[0], is_complex=plan.is_complex)
         else:
-            solution = _solve_parts(request, plan, count, progress)
+            solution, rival = _solve_parts(request, plan, count, progress)
     xp, fixed = jnp if request.is_traced else np, plan.parameters.fixed
     held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
-    arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found
-    solution, held, rows, found = jax.tree.map(
-        lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays
-    )
-    return Fit(Flat(solution, held, rows, found, Job(request, plan)))
+    arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found, rival
+    arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
+    return Fit(Flat(*arrays, Job(request, plan)))
 
 
-def _solve_parts(request: Request, plan: Plan, count: int, progress: bool | None) -> Solution:
-    direct = request.linear if request.is_direct else None
+def _solve_parts(request: Request, plan: Plan, count: int, progress: bool | None) -> Found:
+    direct, starts = request.linear if request.is_direct else None, request.settings.starts
     with progress_bar(count, progress) as on_done:
-        solutions = [
-            solve_problem(
-                part.problem, direct, part.size, is_batch=request.is_batch, on_done=on_done
-            )
+        found = [
+            solve_apart(part, direct, starts, is_batch=request.is_batch, on_done=on_done)
             for part in plan.parts
         ]
-    if len(solutions) == 1:
-        return solutions[0]
+    if len(found) == 1:
+        return found[0]
     order = np.argsort(np.concatenate([np.asarray(part.datasets) for part in plan.parts]))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *solutions)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *found)

@@ -28,6 +28,7 @@ class Data(NamedTuple):
     clusters: Any = None  # numbers that label them; NaN where missing
     noise_cov: Any = None  # common to all datasets, over the flat observations
     counts: Any = None  # how often a resample drew each observation
+    x_sigma: tuple[Any, ...] | None = None  # for each leaf of x; None for an exact one
 
     def faults(self, loss: Loss) -> Iterator[tuple[Any, str]]:
         """Masks of the values that cannot be meant, each with its complaint."""
@@ -39,6 +40,8 @@ class Data(NamedTuple):
         if self.sigma is not None:
             bad = (self.sigma <= 0) | (self.sigma == np.inf)
             yield bad, f"sigma must be positive and finite. {mend}"
+        for leaf in jax.tree.leaves(self.x_sigma):
+            yield (leaf < 0) | (leaf == np.inf), f"x_sigma must be finite and not negative. {mend}"
         if self.weights is not None:
             bad = (self.weights < 0) | (self.weights == np.inf)
             yield bad, f"weights must be finite and not negative. {mend}"
@@ -113,6 +116,11 @@ class Problem:
             return PerDataset(lambda rows: array.take(datasets[rows])) if is_own else array
 
         return self.map_data(of)
+
+    def started_at(self, starts: np.ndarray) -> "Problem":
+        """The problem with a start for each dataset."""
+        data = self.data._replace(start=PerDataset(starts.__getitem__))
+        return replace(self, data=data, structure=self.structure._replace(starts_at_mean=False))
 
 
 class Progress(NamedTuple):

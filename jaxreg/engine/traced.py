@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.core.numerics import apply, total
@@ -17,19 +17,18 @@ from jaxreg.engine.solve import Verdict, attempt, conclude, objective_for, settl
 from jaxreg.tracing.derivatives import push_transposable
 
 
-@jax.jit
-def solve_traced(problem: Problem) -> Solution:
-    """Solve a problem whose datasets are on the first axis, as the result's are."""
-    problem = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1))
-    objective = objective_for(jax.tree.map(lax.stop_gradient, problem))
+def find_traced(problem: Problem) -> Verdict:
+    """Solve a problem through which no derivative passes."""
+    objective = objective_for(problem)
     progress, is_wanted = begin(objective, objective.start), jnp.ones(objective.lanes, bool)
     if problem.structure.wants_errors:
-        verdict = settle(objective, progress, is_wanted)
-    else:
-        found = attempt(objective, progress, is_wanted).solution
-        verdict = Verdict(
-            found.params, found.status, found.steps, jnp.zeros_like(found.params, bool)
-        )
+        return settle(objective, progress, is_wanted)
+    found = attempt(objective, progress, is_wanted).solution
+    return Verdict(found.params, found.status, found.steps, jnp.zeros_like(found.params, bool))
+
+
+def finish_traced(problem: Problem, verdict: Verdict) -> Solution:
+    """The solution as a function of the problem, with its datasets on the first axis."""
     solution = conclude(problem, verdict._replace(params=_optimum(problem, verdict)))
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), solution)
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from jaxreg.core.numerics import namespace
 from jaxreg.inputs.arrays import Each
+from jaxreg.tracing.fingerprint import freeze
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -64,6 +65,10 @@ class Skeleton:
     def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
         self._structure = structure
         self._static = {i: leaf for i, leaf in enumerate(leaves) if not is_number(leaf)}
+
+    @property
+    def key(self) -> Hashable:
+        return self._structure, freeze(self._static)
 
     def filled(self, values: Sequence[Any], *, keep_static: bool = True) -> Any:
         rest = iter(values)
@@ -118,7 +123,7 @@ class Layout:
     def vector(self, tree: Any) -> Any:
         """The reverse of `tree`, for one dataset. Dicts may have their keys in any order."""
         found = dict(take_apart(tree)[1])
-        leaves = [found[name].ravel() for name in self.leaf_names]
+        leaves = [namespace(found[name]).ravel(found[name]) for name in self.leaf_names]
         return namespace(*leaves).concatenate(leaves)
 
     def find(self, name: str, argument: str) -> Span:

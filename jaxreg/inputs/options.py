@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import numbers
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -17,6 +18,7 @@ from jaxreg.optimizers import LBFGS, GaussNewton, GradientDescent, LevenbergMarq
 
 SECOND_ORDER_STEPS = 2000
 FIRST_ORDER_STEPS = 20_000
+MOST_STARTS = 100_000
 
 
 class Options(TypedDict, total=False):
@@ -25,9 +27,11 @@ class Options(TypedDict, total=False):
     loss: Any
     optimizer: Any
     sigma: Any
+    x_sigma: Any
     weights: Any
     bounds: Any
     fixed: Any
+    starts: Literal["auto"] | int | None
     noise_cov: Any
     covariance: str | None
     cluster: Any
@@ -49,6 +53,7 @@ class Settings:
     max_iter: Any
     batch_size: int | None
     seed: Any
+    starts: Literal["auto"] | int | None
     dtype: np.dtype
     raises: bool
 
@@ -64,7 +69,7 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool, is_linear
         raise TypeError(f"{'fit_batch' if is_batch else 'fit'} has no option {name!r}. {hint}")
     loss, optimizer = _loss(options.get("loss")), _optimizer(options.get("optimizer"))
     is_convex = is_linear and loss.is_family and not (loss.firth or loss.initial_params())
-    if is_convex and options.get("optimizer") is None and options.get("bounds") is None:
+    if is_convex and all(options.get(name) is None for name in ("optimizer", "bounds", "x_sigma")):
         optimizer = GaussNewton()  # one step for least squares, and the usual ones for a GLM
     is_first_order = getattr(optimizer, "curvature", "none") == "none"
     if options.get("sigma") is not None and not loss.is_least_squares:
@@ -85,8 +90,15 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool, is_linear
                 "batch_size has no meaning with Firth's penalty, BoxCox or noise_cov, which tie "
                 "all the observations together."
             )
-    elif options.get("seed") is not None:
-        raise ValueError("seed only draws minibatches, so it needs batch_size.")
+        if any(options.get(name) is not None for name in ("starts", "x_sigma")):
+            raise ValueError("batch_size cannot be used with starts or x_sigma. Leave it out.")
+    elif options.get("seed") is not None and options.get("starts") is None:
+        raise ValueError("seed draws minibatches or starts, so it needs batch_size or starts.")
+    if options.get("x_sigma") is not None and options.get("sigma") is None:
+        raise ValueError(
+            "x_sigma needs sigma, to weigh errors in x against errors in y. If only their ratio "
+            'is known, give both in that ratio, with covariance="quasi".'
+        )
     on_failure = options.get("on_failure", "return" if is_batch else "raise")
     if on_failure not in ("raise", "return"):
         raise ValueError(f'on_failure must be "raise" or "return", not {on_failure!r}.')
@@ -103,9 +115,44 @@ def read_options(options: Options, *, is_batch: bool, is_traced: bool, is_linear
         max_iter=_number(options, "max_iter", steps),
         batch_size=batch_size,
         seed=_number(options, "seed", 0),
+        starts=_starts(options, is_traced),
         dtype=_dtype(options.get("dtype"), is_traced),
         raises=on_failure == "raise" and not is_traced,
     )
+
+
+def read_shared(shared: Any, settings: Settings, *, is_traced: bool) -> tuple[str, ...]:
+    if shared is None or isinstance(shared, str):
+        shared = [] if shared is None else [shared]
+    is_listed = isinstance(shared, Iterable) and not isinstance(shared, Mapping)
+    names = tuple(shared) if is_listed else (shared,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f'shared must list the names of parameters, such as ["k"], not {shared!r}.')
+    obstacles = {
+        "under jit, vmap or grad": is_traced,
+        "with batch_size": settings.batch_size is not None,
+        "with Firth's penalty or BoxCox": settings.loss.firth or isinstance(settings.loss, BoxCox),
+        "with cluster": settings.covariance == "cluster",
+    }
+    for where, holds in obstacles.items():
+        if names and holds:
+            raise ValueError(
+                f"shared cannot be used {where}. Write the datasets as one model, and use fit."
+            )
+    return tuple(map(str, names))
+
+
+def _starts(options: Options, is_traced: bool) -> Any:
+    starts = options.get("starts")
+    if starts is not None and is_traced:
+        raise ValueError(
+            "starts needs concrete data, so it cannot be used under jit, vmap or grad."
+        )
+    if not isinstance(starts, str):
+        return _number(options, "starts", None, least=1, most=MOST_STARTS)
+    if starts != "auto":
+        raise ValueError(f'starts must be "auto" or a count, not {starts!r}.')
+    return starts
 
 
 def _covariance(options: Options, loss: Loss) -> str | None:
@@ -158,7 +205,13 @@ def _optimizer(optimizer: Any) -> Any:
 
 
 def _number(
-    options: Any, name: str, default: Any, *, kind: Any = numbers.Integral, least: int = 0
+    options: Any,
+    name: str,
+    default: Any,
+    *,
+    kind: Any = numbers.Integral,
+    least: int = 0,
+    most: int = 2**31 - 1,
 ) -> Any:
     value = options.get(name)
     if value is None:
@@ -172,8 +225,8 @@ def _number(
     wanted = "a whole number" if kind is numbers.Integral else "a number"
     if isinstance(value, bool) or not isinstance(value, kind):
         raise TypeError(f"{name} must be {wanted}, not {value!r}.")
-    if not least <= value < 2**31:
-        raise ValueError(f"{name} must be {wanted} from {least} to {2**31 - 1}, not {value!r}.")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be {wanted} from {least} to {most}, not {value!r}.")
     return value
 
 

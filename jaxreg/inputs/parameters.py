@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,13 @@ Read = Callable[[Any, str], Any]
 Entries = list[tuple[Span, Feed]]
 
 
+class Offered(NamedTuple):
+    """For a model that finds its own start."""
+
+    init: Any  # what the user gave of it
+    bounds: Any  # the model's own
+
+
 class Parameters:
     """The model's parameters followed by the loss's own, less those that are fixed."""
 
@@ -31,6 +38,7 @@ class Parameters:
         read: Read,
         batch_shape: tuple[int, ...],
         dtype: np.dtype,
+        offered: Offered | None = None,
     ) -> None:
         self._read, self._batch_shape, self._dtype = read, batch_shape, dtype
         self.layout, starts = read_layout(init, "init", read, batch_shape)
@@ -45,20 +53,26 @@ class Parameters:
         if fixed is not None and not isinstance(fixed, Mapping):
             raise TypeError('fixed must map names to values, such as {"c": 0.0}.')
         held = list(self._entries("", fixed, "fixed"))
-        self.is_fixed = np.zeros(self.size, bool)
-        for span, _ in held:
-            self.is_fixed[span.start : span.stop] = True
+        self.is_fixed = self._covered(held)
         if self.is_fixed.all():
             raise ValueError("fixed holds every parameter, so there is nothing to fit. Free one.")
 
         free = ~self.is_fixed if held else slice(None)
-        self.start = self._vector(list(zip(spans, starts + loss_starts, strict=True)), np.nan, free)
+        given = list(zip(spans, starts + loss_starts, strict=True))
+        if offered is not None:
+            given[: len(starts)] = self._entries("", offered.init, "init")
+        self.start = self._vector(given, 0.0, free)
+        self.is_known = self._covered(given + held)
         self.fixed = self._vector(held, np.nan, self.is_fixed) if held else None
         self.order = np.argsort(np.argsort(self.is_fixed, kind="stable")) if held else None
         lower, upper = self._bounds(bounds)
-        self.is_bounded = np.zeros(self.size, bool)
-        for span, _ in lower + upper:
-            self.is_bounded[span.start : span.stop] = True
+        if offered is not None:  # the user's bounds, and fixed values, overrule the model's
+            for side, own in zip((lower, upper), self._bounds(offered.bounds), strict=True):
+                is_ruled = self._covered(side + held)
+                side += [
+                    (span, feed) for span, feed in own if not is_ruled[span.start : span.stop].all()
+                ]
+        self.is_bounded = self._covered(lower + upper)
         if loss.least_params is not None and self.loss_layout.size:
             least = common(np.asarray(loss.least_params))
             lower.insert(0, (Span(self.layout.size, self.size, None), least))
@@ -66,6 +80,16 @@ class Parameters:
         self.upper = self._vector(upper, np.inf, free) if lower or upper else None
         if self.fixed is not None and self.lower is not None:
             self._check_fixed_within(self.fixed, lower, upper)
+
+    def named(self, names: Sequence[str], argument: str) -> np.ndarray:
+        """Which entries some names cover."""
+        return self._covered([(self._find(name, argument), None) for name in names])
+
+    def _covered(self, entries: Sequence[tuple[Span, Any]]) -> np.ndarray:
+        is_covered = np.zeros(self.size, bool)
+        for span, _ in entries:
+            is_covered[span.start : span.stop] = True
+        return is_covered
 
     def _bounds(self, bounds: Any) -> tuple[Entries, Entries]:
         sides: tuple[Entries, Entries] = [], []

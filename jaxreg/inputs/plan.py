@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,22 @@ from jaxreg.core.problem import Data, Limits, Problem, Programs, Structure
 from jaxreg.inputs import shapes
 from jaxreg.inputs.arrays import Each, as_floats
 from jaxreg.inputs.batch import Feed, common, per_dataset
+from jaxreg.inputs.functions import Spec
 from jaxreg.inputs.keys import keyed_loss, keyed_optimizer
-from jaxreg.inputs.parameters import Parameters
+from jaxreg.inputs.own_start import offer_of
+from jaxreg.inputs.parameters import Offered, Parameters
 from jaxreg.inputs.reading import Axes, Reading
 from jaxreg.inputs.request import Request, read_parameter
+from jaxreg.inputs.x_sigma import x_sigma_feeds
 from jaxreg.runtime.routes import goes_one_by_one
+from jaxreg.strategies.own_start import Offer
+from jaxreg.strategies.solve import Part
 from jaxreg.tracing.fingerprint import Keyed, freeze
 
 MOST_PARAMETERS = 2000  # for anything that forms a Jacobian or a covariance
 MOST_JACOBIAN_ENTRIES = 2**29
 _UNASKED_PARAMETERS = 100  # up to here, a first-order fit is verified as any other is
 _UNASKED_JACOBIAN_ENTRIES = 2**24
-
-
-class Part(NamedTuple):
-    """Datasets of one length, which one compilation solves."""
-
-    problem: Problem
-    datasets: np.ndarray | None  # None for all of them
-    size: int
 
 
 class Plan:
@@ -50,11 +47,37 @@ class Plan:
             read=read_parameter,
             batch_shape=self.batch_shape,
             dtype=self._dtype,
+            offered=request.curve and Offered(request.init, request.curve.bounds),
         )
+        self.is_shared = self._shared() if request.shared else None
         self._optimizer = keyed_optimizer(request.settings.optimizer, self.parameters, self._dtype)
         is_regular = request.groups is None
         self.parts = (
             [self._regular_part(programs)] if is_regular else list(self._group_parts(programs))
+        )
+
+    def _shared(self) -> np.ndarray:
+        """Which of the estimated parameters all datasets have in common, as the loss's own are."""
+        own = self.parameters
+        for name in self._request.shared:
+            if own.is_fixed[own.named([name], "shared")].all():
+                raise ValueError(f"shared names {name!r}, which fixed holds. Leave it out of one.")
+        is_shared = own.named(self._request.shared, "shared")
+        is_shared[own.layout.size :] = True
+        return is_shared[~own.is_fixed]
+
+    def _offer(self, x: list[Feed], y: Feed) -> Offer:
+        own, reading = self.parameters, self.reading
+        if self._request.curve is None:
+            return Offer(None, None)
+        return offer_of(
+            self._request.curve,
+            own.layout,
+            own.is_known[: own.layout.size],
+            reading.predictors.skeleton,
+            reading.specs(x),
+            Spec(y.shape, self._dtype),
+            is_complex=self.is_complex,
         )
 
     def _regular_part(self, programs: Programs) -> Part:
@@ -84,7 +107,7 @@ class Plan:
             y = y.padded(0, length, np.nan)
             noise = [f if f is None or f.shape[0] == 1 else f.padded(0, length) for f in noise]
         problem = self._problem(programs, x, y, noise, x_axes, None)
-        return Part(problem, None, math.prod(self.batch_shape))
+        return Part(problem, None, math.prod(self.batch_shape), self._offer(x, y))
 
     def _group_parts(self, programs: Programs) -> Iterator[Part]:
         request, groups, functions = self._request, self._request.groups, self.reading.functions
@@ -105,7 +128,7 @@ class Plan:
                 self._group_noise(request.cluster, "cluster", length),
             ]
             problem = self._problem(functions.with_loss(model), x, y, noise, x_axes, datasets)
-            yield Part(problem, datasets, len(datasets))
+            yield Part(problem, datasets, len(datasets), self._offer(x, y))
 
     def _group_noise(self, value: Any, name: str, length: int) -> Feed | None:
         groups, y_shape = self._request.groups, self._request.y.shape
@@ -138,6 +161,22 @@ class Plan:
         feeds = Data(
             y, tuple(x), sigma, weights, own.start, own.lower, own.upper, own.fixed, clusters
         )
+        if request.x_sigma is not None:
+            assert x_axes is not None
+            reading = self.reading
+            spreads = x_sigma_feeds(
+                request.x_sigma,
+                reading.predictors,
+                reading.is_x_read,
+                x,
+                x_axes,
+                y.shape,
+                self.batch_shape,
+                request.groups,
+            )
+            feeds = feeds._replace(
+                x_sigma=tuple(f and f.map(lambda a: as_floats(a, dtype)) for f in spreads)
+            )
         if (matrix := request.noise_cov) is not None:
             if matrix.shape != (size := math.prod(y.shape), size):
                 raise ValueError(
@@ -160,6 +199,8 @@ class Plan:
         sizes = own.start.shape[0], own.start.shape[0] * math.prod(y.shape)
         if request.is_direct:
             check_jacobian_size(sizes[0], 0, "A direct solution")
+        elif request.shared or settings.starts:
+            check_jacobian_size(*sizes, "shared" if request.shared else "starts")
         elif not settings.is_first_order:
             check_jacobian_size(*sizes, f"optimizer={settings.optimizer!r}")
         intercept = (
@@ -176,9 +217,9 @@ class Plan:
             wants_errors=not settings.is_first_order
             or (sizes[0] <= _UNASKED_PARAMETERS and sizes[1] <= _UNASKED_JACOBIAN_ENTRIES),
             covariance=settings.covariance,
-            is_linear=request.linear is not None,
+            is_linear=request.linear is not None and request.x_sigma is None,
             intercept=intercept,
-            starts_at_mean=bool(intercept) and request.init is None,
+            starts_at_mean=bool(intercept) and request.init is None and request.x_sigma is None,
         )
         xp = jnp if request.is_traced else np
         counts = (xp.asarray(value, np.int32) for value in (settings.max_iter, settings.seed))

@@ -14,6 +14,7 @@ from jaxreg.inputs import shapes
 from jaxreg.inputs.arrays import Each
 from jaxreg.inputs.batch import Feed, feed_of
 from jaxreg.inputs.functions import Functions, Shape, Spec
+from jaxreg.inputs.own_start import template_of
 from jaxreg.inputs.parameters import read_layout
 from jaxreg.inputs.predictors import Predictors
 from jaxreg.inputs.request import Request, read_parameter
@@ -47,6 +48,8 @@ class Reading:
         choices = [all_ranks if request.is_batch and request.groups is None else [0]]
         if request.each_values and request.groups is None:
             choices = [[rank] for rank in shapes.batch_ranks(request.y.shape, request.each_values)]
+        if request.curve is not None and request.curve.template() is None:
+            choices = [[rank] for ranks in choices for rank in ranks]  # its start needs y's shape
         errors = []
         for predictors, ranks in itertools.product(request.x_readings, choices):
             try:
@@ -70,6 +73,9 @@ class Reading:
         self.init = request.init
         if request.linear is not None:
             self.init = _linear_init(request.linear.zeros([feed.shape for feed in x]), request.init)
+        if request.curve is not None:
+            y = Spec(y_shape[ranks[0] :], np.result_type(self._dtype, 1j if self.is_complex else 1))
+            self.init = template_of(request.curve, predictors.skeleton, self.specs(x), y)
         layouts = [
             read_layout(tree, "init", read_parameter, self.batch_shape)[0]
             for tree in (self.init, request.loss.initial_params())
@@ -84,10 +90,10 @@ class Reading:
         )
         self._traced_at = self.specs(x), shapes.dataset_shape(y_shape, ranks)
         known: list[Program] = []
-        if request.linear is not None:  # it reads no globals, and tracing is most of a small fit
-            known = _traces(
-                request.linear.signature, (*self.specs(x), self._dtype, y_shape, *ranks)
-            )
+        signature = getattr(request.linear or request.curve, "signature", None)
+        if signature is not None:  # it reads no globals, and tracing is most of a small fit
+            shapes_key = predictors.skeleton.key, *self.specs(x), self._dtype, y_shape, *ranks
+            known = _traces(signature, (*shapes_key, self.is_complex))
         known[:] = known or [self.functions.trace_model(*self._traced_at)]
         self._model = model = known[0]
         self.shape: Shape = model.jaxpr.outvars[0].aval.shape[: -1 if self.is_complex else None]
@@ -98,7 +104,8 @@ class Reading:
                 f"model predicts all of y, shape {y_shape}, so this is no batch. Wrap an x that "
                 "differs by dataset in each(...), or use fit for one dataset."
             )
-        self.predictors = predictors.only(model.reads[len(layouts[0].shapes) :])
+        self.is_x_read = model.reads[len(layouts[0].shapes) :]
+        self.predictors = predictors.only(self.is_x_read)
         return self.functions.with_loss(model)
 
     def column_axes(self) -> Axes:
@@ -141,7 +148,8 @@ class Reading:
         self, programs: Programs, x: Sequence[Feed], shape: Shape, known: Axes | None = None
     ) -> tuple[Axes, ...] | None:
         """`Structure.x_axes`, where it is needed."""
-        if self.is_x_clean and self._request.settings.batch_size is None:
+        request = self._request
+        if self.is_x_clean and request.settings.batch_size is None and request.x_sigma is None:
             return None
         by_y_axis = []
         for y_axis, size in enumerate(shape):
@@ -169,7 +177,7 @@ def _quick_total(array: np.ndarray) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _traces(signature: Hashable, shapes: Hashable) -> list[Program]:
-    """Holds a linear model's program, once it has been traced."""
+    """Holds a ready model's program, once it has been traced."""
     return []
 
 

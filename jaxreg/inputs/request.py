@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg.core.curve import SelfStarting
 from jaxreg.core.linear import LinearModel
 from jaxreg.inputs.arrays import (
     Each,
@@ -18,8 +19,9 @@ from jaxreg.inputs.arrays import (
     is_table,
 )
 from jaxreg.inputs.groups import Groups, cluster_codes
-from jaxreg.inputs.options import Options, read_options
+from jaxreg.inputs.options import Options, read_options, read_shared
 from jaxreg.inputs.predictors import readings
+from jaxreg.inputs.x_sigma import read_x_sigma
 from jaxreg.losses.box_cox import BoxCox, LinearBoxCox
 from jaxreg.losses.linked import linked
 
@@ -38,10 +40,12 @@ class Request:
         is_batch: bool,
         is_traced: bool,
         by: Any = None,
+        shared: Any = (),
     ) -> None:
         _check_model(model)
         self.linear = model if isinstance(model, LinearModel) else None
-        if init is None and self.linear is None:
+        self.curve = model if isinstance(model, SelfStarting) else None
+        if init is None and self.linear is None and self.curve is None:
             raise TypeError('init is needed: give starting values, such as {"a": 1.0, "k": 1.0}.')
         if by is not None and is_traced:
             raise ValueError(
@@ -55,13 +59,16 @@ class Request:
         self.predictor, self.loss = model, self.settings.loss
         if self.linear is not None:
             self.predictor, self.loss = self.linear.predictor, linked(self.loss, self.linear.link)
+        self.shared = read_shared(shared, self.settings, is_traced=is_traced)
+        if options.get("x_sigma") is not None and not self.loss.is_least_squares:
+            raise ValueError("x_sigma cannot be used with a link. Write the mean as a function.")
         self.is_direct = (
             self.linear is not None
             and self.loss.is_family
             and (isinstance(self.loss, LinearBoxCox) or not isinstance(self.settings.loss, BoxCox))
             and not is_traced
-            and options.get("optimizer") is None
-            and options.get("bounds") is None
+            and not self.shared
+            and all(options.get(n) is None for n in ("optimizer", "bounds", "starts", "x_sigma"))
             # The direct solver finds its own start, which is no loss only for least squares.
             and (init is None or self.loss.is_least_squares)
         )
@@ -76,7 +83,7 @@ class Request:
             raise ValueError("y must be real for a linear model, and with noise_cov.")
 
         # The labels of the observations and of the datasets, where any input has them.
-        others = [options.get(name) for name in ("sigma", "weights", "cluster")]
+        others = [options.get(name) for name in ("sigma", "weights", "cluster", "x_sigma")]
         self._row_index = first_index([y, x, by, others], len(self.y))
         self.groups = None if by is None else Groups(by, len(self.y), self._row_index)
         self.dataset_index: Any = None
@@ -91,6 +98,9 @@ class Request:
         self.each_values: list[Each] = []
         is_matrix = self.linear is not None and self.linear.takes_matrix
         self.x_readings = list(readings(x, self.read_x, is_matrix=is_matrix))
+        self.x_sigma = options.get("x_sigma")
+        if self.x_sigma is not None:
+            self.x_sigma = read_x_sigma(self.x_sigma, x, self._read_noise)
         self.cluster = self._read_cluster(options.get("cluster"))
         self.noise_cov = self._read_noise_cov(options.get("noise_cov"))
         if index_of(init) is not None and all(isinstance(name, str) for name in init.index):

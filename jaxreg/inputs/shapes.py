@@ -83,8 +83,8 @@ def noise_feed(value: Any, name: str, batch_shape: Shape, shape: Shape) -> Feed:
 
 def _noise_error(name: str, given: Shape, batch_shape: Shape, shape: Shape) -> ValueError:
     return ValueError(
-        f"{name} has shape {given}. It must be a scalar, have the prediction's shape {shape}, or "
-        f"have as many axes as y, {batch_shape + shape}, and broadcast to it."
+        f"{name} has shape {given}. It must be a scalar, have the shape of one dataset, {shape}, or "
+        f"have as many axes as {batch_shape + shape} and broadcast to it."
     )
 
 

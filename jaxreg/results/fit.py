@@ -39,6 +39,16 @@ class Fit:
         return self._tree(self._flat.last_params, keep_static=True)
 
     @property
+    def rival(self) -> Any:
+        """With `starts`, another optimum that fits about as well: a tree like `init`, else NaN."""
+        flat = self._flat
+        if flat.rival is None:
+            raise ValueError('Only a search finds rival optima. Fit with starts="auto".')
+        has_one = ~np.isnan(flat.rival.loss)[..., None]
+        params = np.where(has_one, flat.spread(flat.rival.params, flat.held), np.nan)
+        return self._tree(flat.if_usable(params), keep_static=True)
+
+    @property
     def loss_params(self) -> Any:
         """What the loss estimated besides."""
         return self._flat.job.settings.loss.reported_params(self._flat.loss_params)

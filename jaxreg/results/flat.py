@@ -25,6 +25,7 @@ class Flat:
     held: Any  # the values of the fixed ones
     rows: Any  # each dataset's flat position in the batch that was fitted
     details: Details | None  # given under a trace, where the data cannot be gone back to
+    rival: Any  # of a search, its `Rival`
     job: Job = field(metadata={"static": True})
 
     @property
@@ -107,7 +108,14 @@ class Flat:
     def interval(self, level: float) -> tuple[Any, Any]:
         is_exact = (self.stderr == 0) | (self.stderr == np.inf)
         half = self.stderr * self.xp.where(is_exact, 1, self.quantile(level)[..., None])
-        return self.params - half, self.params + half
+        lower, upper = self.params - half, self.params + half
+        if not self.job.is_log_scaled.any():
+            return lower, upper
+        is_logged = self.job.is_log_scaled & (self.params > 0)
+        with np.errstate(all="ignore"):
+            factor = self.xp.exp(half / self.xp.where(is_logged, self.params, np.inf))
+            ends = self.params / factor, self.params * factor
+        return self.xp.where(is_logged, ends[0], lower), self.xp.where(is_logged, ends[1], upper)
 
     def quantile(self, level: float) -> Any:
         """The half width of an interval, in standard errors."""
@@ -172,7 +180,7 @@ class Flat:
         return values if self.job.groups is not None else self._batched(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Flat, (self.solution, self.held, self.rows, self.details, self.job)
+        return Flat, (self.solution, self.held, self.rows, self.details, self.rival, self.job)
 
     @property
     def _counts(self) -> Any:

@@ -40,6 +40,8 @@ class Job:
         self.is_fixed, self.style = plan.parameters.is_fixed, plan.reading.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
         self.is_bounded = plan.parameters.is_bounded
+        logged = request.curve.log_scaled if request.curve else ()
+        self.is_log_scaled = plan.parameters.named(logged, "log_scaled")
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
         # Whether the null model has a parameter.
         self.has_constant = not self.linear or (self.linear.has_intercept and not self.is_fixed[0])
@@ -131,7 +133,7 @@ class Job:
 
     def parts_of(self, rows: np.ndarray) -> Iterator[tuple[Problem, np.ndarray, np.ndarray]]:
         """Each problem that has some of `rows`, with their places in `rows` and in the problem."""
-        for problem, datasets, _ in self.plan.parts:
+        for problem, datasets, *_ in self.plan.parts:
             places = np.arange(len(rows))
             if datasets is not None:
                 places = np.flatnonzero(np.isin(rows, datasets))

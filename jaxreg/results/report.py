@@ -94,7 +94,24 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
         )
     if is_at_bound.any():
         notes.append("The errors are conditional on the parameters that are at a bound.")
+    if flat.rival is not None and not np.isnan(flat.rival.loss):
+        notes.append(_rival(flat, names))
     return table, notes
+
+
+def _rival(flat: Flat, names: list[str]) -> str:
+    values = flat.spread(flat.rival.params, flat.held)
+    listed = ", ".join(
+        f"{name if name.isprintable() else repr(name)} {value:.6g}"
+        for name, value in zip(names, values, strict=False)
+    )
+    if flat.rival.is_same_curve:
+        return f"Another optimum gives the same curve and fits equally well (fit.rival): {listed}."
+    rise = 2 * (flat.rival.loss - flat.solution.loss)
+    return (
+        f"Another optimum fits about equally well, with a deviance {rise:.3g} higher (fit.rival): "
+        f"{listed}. The errors do not allow for it. Choose between them with bounds."
+    )
 
 
 def _described(test: Any) -> str:
@@ -144,6 +161,12 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
         if counts[status]:
             verb = "skipped" if status == Status.NO_DATA else "ended"
             notes.append(f"{counts[status]:,} {verb} as {status.name}. {status.message}")
+    if flat.rival is not None and (has_one := usable & ~np.isnan(flat.rival.loss)).any():
+        same = (has_one & flat.rival.is_same_curve).sum()
+        notes.append(
+            f"{has_one.sum():,} have another optimum that fits about equally well (fits.rival), "
+            f"{same:,} of them with the same curve."
+        )
     if counts[Status.UNBOUNDED] and flat.job.request.loss.saturates:
         notes.append("That is usually separation; fits[i].message names the terms and the remedy.")
     return table, notes

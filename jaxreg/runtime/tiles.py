@@ -42,7 +42,7 @@ def tiling(observations: int, parameters: int, own: int, *, quick: bool) -> Tili
     if not quick:
         return Tiling(24 if values <= 2**10 else 8, 4)
     # An odd number of vectors, since arrays a power of two apart evict each other from cache.
-    most = min(2**20 // values, max(2**17 // own, 24))
+    most = min(2**20 // values, max(2**17 // max(own, 1), 24))
     lanes = next(lanes for lanes in (360, 120, 24, 8) if lanes <= most)
     return Tiling(lanes, math.ceil(2**21 / (lanes * values)))
 
