@@ -12,6 +12,7 @@ from jaxreg.core.compensated import exact_product
 from jaxreg.core.linear import Columns, LinearModel
 from jaxreg.core.numerics import UNROLL, namespace
 from jaxreg.losses.links import LINKS, check_link
+from jaxreg.models.curve import Addable
 
 
 def combination(matrix: Any, coefficients: Any) -> Any:
@@ -22,7 +23,7 @@ def combination(matrix: Any, coefficients: Any) -> Any:
 
 
 @dataclass(frozen=True, repr=False)
-class Linear(LinearModel):
+class Linear(Addable, LinearModel):
     """`intercept + x @ coef`, for a matrix with a row for each observation, a table or a vector.
 
     That is the mean on the scale of `link`, which is the loss's usual one unless it is named.
@@ -67,7 +68,7 @@ class Linear(LinearModel):
 
 
 @dataclass(frozen=True)
-class Polynomial(LinearModel):
+class Polynomial(Addable, LinearModel):
     """`coef[0] + coef[1] * x + ... + coef[degree] * x**degree`."""
 
     degree: int
@@ -75,7 +76,7 @@ class Polynomial(LinearModel):
     is_power_series = True
 
     def __post_init__(self) -> None:
-        _check_count(self.degree, "degree")
+        check_count(self.degree, "degree")
 
     def __call__(self, params: Any, x: Any) -> Any:
         return self.predictor(params, namespace(x).asarray(x))
@@ -104,7 +105,7 @@ class Polynomial(LinearModel):
 
 
 @dataclass(frozen=True)
-class Fourier(LinearModel):
+class Fourier(Addable, LinearModel):
     """`a0 / 2 + sum(a[k - 1] * cos(k * w * x) + b[k - 1] * sin(k * w * x))`, `w = 2π / period`."""
 
     order: int
@@ -113,7 +114,7 @@ class Fourier(LinearModel):
     intercept = 0.5
 
     def __post_init__(self) -> None:
-        _check_count(self.order, "order")
+        check_count(self.order, "order")
         if not (isinstance(self.period, numbers.Real) and 0 < float(self.period) < math.inf):
             raise ValueError(f"period must be a positive number, not {self.period!r}.")
 
@@ -151,6 +152,7 @@ def _only(x_shapes: list[tuple[int, ...]], model: LinearModel) -> tuple[int, ...
     return x_shapes[0]
 
 
-def _check_count(value: Any, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
-        raise ValueError(f"{name} must be a whole number, not negative, but is {value!r}.")
+def check_count(value: Any, name: str, least: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        limit = f"at least {least}" if least else "not negative"
+        raise ValueError(f"{name} must be a whole number, {limit}, but is {value!r}.")
