@@ -1,7 +1,8 @@
 """`fit` and `fit_batch`: read the request, plan it, solve it, and hand back the result."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import jax
@@ -17,9 +18,11 @@ from jaxreg.inputs.request import Request
 from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
 from jaxreg.results.job import Job
+from jaxreg.results.joint import Joint
+from jaxreg.runtime.passes import joined
 from jaxreg.runtime.progress import progress_bar
 from jaxreg.strategies.own_start import solve_traced
-from jaxreg.strategies.solve import Found, solve_apart
+from jaxreg.strategies.solve import Found, solve_apart, solve_jointly
 
 
 def fit(
@@ -56,10 +59,11 @@ def fit_batch(
     init: Any = None,
     *,
     by: Any = None,
+    shared: Sequence[str] = (),
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> Fit:
-    """Fit `model(params, x)` to many datasets, each on its own.
+    """Fit `model(params, x)` to many datasets, each on its own but for `shared` parameters.
 
     `y` has the batch's shape followed by the prediction's. `x`, `init`, `bounds` and `fixed` are
     common to all datasets unless wrapped in `each(...)`. A dataset that fails gets a `status` and
@@ -68,9 +72,12 @@ def fit_batch(
     Args:
         by: labels, one column or several. `x` and `y` are then long columns, and each label is a
             dataset of any length.
+        shared: names of parameters that all datasets have in common, in one joint fit.
         progress: whether to show a bar. By default, only for long work that someone is watching.
     """
-    request = Request(model, x, y, init, options, is_batch=True, is_traced=is_traced(), by=by)
+    request = Request(
+        model, x, y, init, options, is_batch=True, is_traced=is_traced(), by=by, shared=shared
+    )
     return _solve(request, progress)
 
 
@@ -90,17 +97,22 @@ def _solve(request: Request, progress: bool | None) -> Fit:
     held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
     arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found, rival
     arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
-    return Fit(Flat(*arrays, Job(request, plan)))
+    flat = Flat(*arrays, Job(request, plan))
+    if request.shared:
+        flat.job.joint = Joint(flat.job, solution, np.arange(count), np.ravel(flat.blur))
+    return Fit(flat)
 
 
 def _solve_parts(request: Request, plan: Plan, count: int, progress: bool | None) -> Found:
     direct, starts = request.linear if request.is_direct else None, request.settings.starts
     with progress_bar(count, progress) as on_done:
-        found = [
-            solve_apart(part, direct, starts, is_batch=request.is_batch, on_done=on_done)
-            for part in plan.parts
-        ]
-    if len(found) == 1:
-        return found[0]
+        if request.shared:
+            found = solve_jointly(plan.parts, plan.is_shared[~plan.parameters.is_fixed], starts)
+            on_done(count)
+        else:
+            apart = functools.partial(solve_apart, is_batch=request.is_batch, on_done=on_done)
+            found = joined([apart(part, direct, starts) for part in plan.parts])
+    if len(plan.parts) == 1:
+        return found
     order = np.argsort(np.concatenate([np.asarray(part.datasets) for part in plan.parts]))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *found)
+    return jax.tree.map(lambda array: array[order], found)

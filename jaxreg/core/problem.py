@@ -97,7 +97,7 @@ class Limits(NamedTuple):
 class Problem:
     data: Data
     programs: Programs
-    minibatch_programs: Programs | None  # traced at the length of a minibatch
+    minibatch_programs: Programs | None  # traced at the length of a minibatch, or a search's sample
     limits: Limits
     structure: Structure = field(metadata={"static": True})
 

@@ -61,33 +61,33 @@ def _covariance_root(
         bread, is_curved = inverse_root(hessian, jnp.full(is_kept.shape, objective.eps**0.5))
     root, clusters = bread, None
     if kind is not None:
-        meat, clusters = _meat_root(objective, here, basis, is_kept, kind, dispersion)
+        meat, clusters = meat_root(objective, here.params, basis, is_kept, kind, dispersion)
         root = product(bread, product(jnp.swapaxes(bread, 0, 1), meat))
         root *= correction(kind, objective.n_obs, dof, clusters).astype(root.dtype)
     # A loss with no curvature, such as the absolute error, gives no errors this way.
     return jnp.where(is_curved.all(0), product(basis, root), jnp.nan), clusters
 
 
-def _meat_root(
+def meat_root(
     objective: Objective,
-    here: Quadratic,
+    params: Array,
     basis: Array,
     is_kept: Array,
     kind: str,
     dispersion: Array,
 ) -> tuple[Array, Any]:
-    seen, prediction = objective.observations, objective.model(here.params)
-    terms = objective.terms(prediction, here.params)
-    rows = product(objective.rows(terms, here.params), basis)
+    seen, prediction = objective.observations, objective.model(params)
+    terms = objective.terms(prediction, params)
+    rows = product(objective.rows(terms, params), basis)
     scores = rows * terms.residual[:, None]
     if objective.has_loss_params:
-        scores += product(objective.direct_scores(prediction, here.params), basis)
+        scores += product(objective.direct_scores(prediction, params), basis)
     labels = None if seen.clusters is None else seen.clusters.T
     scores, clusters = score_rows(
         kind, _lanes_first(scores), _lanes_first(rows), seen.is_used.T, labels, dispersion
     )
     # Unit rows hold the unkept places, so that the triangle leaves nothing else in them.
-    filler = jnp.where(is_kept, 0, axes_like(here.params))
+    filler = jnp.where(is_kept, 0, axes_like(params))
     meat = triangle(jnp.vstack([_lanes_last(scores), filler]))
     return jnp.where(is_kept, jnp.swapaxes(meat, 0, 1), 0), clusters
 

@@ -71,6 +71,10 @@ class Model:
         prediction = jnp.broadcast_to(prediction, y.shape).reshape(-1, y.shape[-1])
         return self._whitened(prediction) if self._whitened else prediction
 
+    def around(self, params: Params, order: int) -> "Model":
+        """A model that need only agree with this one at `params`, in so many derivatives."""
+        return self
+
     @functools.cached_property
     def modes(self) -> Modes:
         data = self._problem.data

@@ -9,15 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg.core.numerics import inverse_or_zero, product, total
+from jaxreg.core.numerics import UNROLL, inverse_or_zero, product, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
-from jaxreg.engine.model import Model
-from jaxreg.engine.objective import Inspection, Objective
+from jaxreg.engine.objective import Inspection, Objective, model_of
 from jaxreg.tracing.staging import staged
 
 _CACHED_VALUES = 2**14  # about what a core's nearest caches serve at full speed
+
+
+def suits_quick_path(problem: Problem, parameters: int) -> bool:
+    structure = problem.structure
+    is_intricate = structure.loss_shapes or structure.loss.value.firth
+    return parameters <= UNROLL and not is_intricate and problem.data.noise_cov is None
 
 
 class NormalEquations(Objective):
@@ -83,7 +88,7 @@ class NormalEquations(Objective):
 
             group = copy.copy(self)
             group.problem, group.observations = problem.map_data(cut), observations.map(cut)
-            group.model, group.lanes = Model(group.problem, group.observations.x), self._width
+            group.model, group.lanes = model_of(group.problem, group.observations), self._width
             return None, staged(lambda own: sums(group, list(own)), cut(params))
 
         _, found = lax.scan(of_group, None, np.arange(len(params), dtype=np.uint32))
@@ -97,8 +102,9 @@ class NormalEquations(Objective):
         return lax.optimization_barrier(jnp.moveaxis(split, -2, 0))
 
     def _gram_sums(self, params: list[Array]) -> Array:
-        terms, is_used = self.terms(self.model(params), params), self.observations.is_used
-        slopes = (self.model.partial(self.model, params, i) for i in range(len(params)))
+        model = self.model.around(params, 1)
+        terms, is_used = self.terms(model(params), params), self.observations.is_used
+        slopes = (model.partial(model, params, i) for i in range(len(params)))
         columns = [jnp.where(is_used, terms.root * (0 if s is None else s), 0) for s in slopes]
         values = [] if self.loss_rule.is_least_squares else [terms.value]
         columns, values = lax.optimization_barrier(([*columns, terms.residual], values))
@@ -120,15 +126,16 @@ class NormalEquations(Objective):
 
     def _hessian_sums(self, params: list[Array]) -> Array:
         """The packed Hessian; for least squares, only what it adds to the Gram matrix."""
-        terms = self.terms(self.model(params), params)
+        model = self.model.around(params, 2)
+        terms = self.terms(model(params), params)
 
         def curved(params: list[Array]) -> Array:
             if self.loss_rule.is_least_squares:
-                return terms.root * terms.residual * self.model(params)
-            return self.values(self.model(params), params)
+                return terms.root * terms.residual * model(params)
+            return self.values(model(params), params)
 
         def second(i: int, j: int) -> Array | None:
-            partial = self.model.partial
+            partial = model.partial
             entry = partial(lambda own: partial(curved, own, i), params, j)
             return None if entry is None else jnp.where(self.observations.is_used, entry, 0)
 

@@ -1,10 +1,11 @@
 """The loss as a function of the estimated parameters: what every kind of quadratic shares."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from jax import Array, lax
 from jaxreg.core.numerics import apply, inverse_or_zero, product, rank_tolerance, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
+from jaxreg.engine.adjusted import Adjusted
 from jaxreg.engine.linalg import column_sums, diagonal, orthogonalize, triangle
 from jaxreg.engine.model import Model, Params, axes_like, over_directions
 from jaxreg.engine.observations import Observations
@@ -38,6 +40,11 @@ class Inspection(NamedTuple):
     rank: Array
 
 
+def model_of(problem: Problem, seen: Observations) -> Model:
+    is_exact = seen.x_sigma is None
+    return Model(problem, seen.x, seen.whitened) if is_exact else Adjusted(problem, seen)
+
+
 class Objective(ABC):
     is_careful = True
     inspection_period = 1
@@ -47,7 +54,7 @@ class Objective(ABC):
         self.problem = problem
         self.loss_rule = problem.structure.loss.value
         self.observations = seen = Observations(problem)
-        self.model = Model(problem, seen.x, seen.whitened)
+        self.model = model_of(problem, seen)
         data = problem.data
         self.lanes, self.dtype = data.y.shape[-1], data.y.dtype
         self.eps = float(jnp.finfo(self.dtype).eps)
@@ -100,6 +107,12 @@ class Objective(ABC):
     @abstractmethod
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
         """The quadratic around `params`."""
+
+    def around(self, params: Params, order: int) -> Self:
+        """The objective of `Model.around`."""
+        near = copy.copy(self)
+        near.model = self.model.around(params, order)
+        return near
 
     def solve(self, here: Quadratic, damping: Array | float) -> Move:
         move = self._solve(here, damping, here.is_free, None)

@@ -36,8 +36,12 @@ class Observations:
         if x_axes is not None:
             for leaf, axes in zip(data.x, x_axes, strict=True):
                 self.lacks_x |= _along_y(jnp.isnan(leaf), axes)
+            for leaf, own, axes in zip(data.x, data.x_sigma or (), x_axes, strict=False):
+                if own is not None:
+                    self.lacks_x |= _along_y(jnp.isnan(own) | jnp.isnan(leaf), axes)
             y = jnp.where(self.lacks_x, jnp.nan, y)
             self.x = tuple(map(_filled, data.x, x_axes))
+        self.x_sigma = jax.tree.map(jnp.nan_to_num, data.x_sigma)
         self._problem = problem
         self._y = _flat(y)
         self._whitener: Any = None
@@ -55,8 +59,8 @@ class Observations:
     def map(self, function: Callable[[Array], Array]) -> "Observations":
         """These observations with `function` applied to the arrays that a step reads."""
         other = copy.copy(self)
-        arrays = jax.tree.map(function, (self._y, self.root_weights, self.x))
-        other._y, other.root_weights, other.x = arrays
+        arrays = jax.tree.map(function, (self._y, self.root_weights, self.x, self.x_sigma))
+        other._y, other.root_weights, other.x, other.x_sigma = arrays
         return other
 
     # Properties, so that each user reads the one array of y and no stored mask.

@@ -17,9 +17,10 @@ class Orthogonal(Objective):
     """`curvature` has a column for each parameter and one for the residual."""
 
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
-        prediction = self.model(params)
+        near = self.around(params, 2 if previous is None else 1)  # a step is never differentiated
+        prediction = near.model(params)
         terms = self.terms(prediction, params)
-        columns = jnp.concatenate([self.rows(terms, params), terms.residual[:, None]], 1)
+        columns = jnp.concatenate([near.rows(terms, params), terms.residual[:, None]], 1)
         if self.has_loss_params:
             columns = jnp.vstack([columns, self._loss_rows(prediction, params)])
         root = triangle(columns)
@@ -59,7 +60,8 @@ class Orthogonal(Objective):
         return total(apply(here.curvature[:, :-1], step) ** 2)
 
     def acceleration(self, here: Quadratic, move: Move) -> Array:
-        if not self.model.modes.second or self.has_loss_params or move.basis is None:
+        is_plain = self.model.modes.second and self.observations.x_sigma is None
+        if not is_plain or self.has_loss_params or move.basis is None:
             return jnp.zeros_like(move.step)
 
         def velocity(params: Array) -> Array:

@@ -18,6 +18,7 @@ class Summary(NamedTuple):
     null_deviance: Any  # for a loss that is no family, the total sum of squares
     loglik: Any
     noise_unit: Any
+    log_scale: Any
     n_missing: Any = None
 
 
@@ -57,6 +58,7 @@ def summarize(loss: Loss, at: Evaluated, *, is_scale_known: bool, is_complex: bo
         null_deviance=null_deviance,
         loglik=loss.log_likelihood(total, y, weights, is_scale_known) + at.log_scale,
         noise_unit=loss.noise_unit(at.params) * jnp.ones_like(total),
+        log_scale=at.log_scale * jnp.ones_like(total),
     )
 
 

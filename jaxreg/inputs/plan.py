@@ -49,7 +49,7 @@ class Plan:
             dtype=self._dtype,
             offered=request.curve and Offered(request.init, request.curve.bounds),
         )
-        self.is_shared = self._shared() if request.shared else None
+        self.is_shared = self._shared()
         self._optimizer = keyed_optimizer(request.settings.optimizer, self.parameters, self._dtype)
         is_regular = request.groups is None
         self.parts = (
@@ -57,14 +57,14 @@ class Plan:
         )
 
     def _shared(self) -> np.ndarray:
-        """Which of the estimated parameters all datasets have in common, as the loss's own are."""
+        """Which parameters all datasets have in common, as the loss's own are."""
         own = self.parameters
         for name in self._request.shared:
             if own.is_fixed[own.named([name], "shared")].all():
                 raise ValueError(f"shared names {name!r}, which fixed holds. Leave it out of one.")
         is_shared = own.named(self._request.shared, "shared")
-        is_shared[own.layout.size :] = True
-        return is_shared[~own.is_fixed]
+        is_shared[own.layout.size :] = bool(self._request.shared)
+        return is_shared & ~own.is_fixed
 
     def _offer(self, x: list[Feed], y: Feed) -> Offer:
         own, reading = self.parameters, self.reading
@@ -187,14 +187,13 @@ class Plan:
         if datasets is not None:
             feeds = jax.tree.map(lambda feed: feed.subset(datasets), feeds)
         minibatch_programs = None
-        if settings.batch_size is not None and x_axes is not None and self.reading.is_rowwise:
-            if settings.batch_size > self.shape[0]:
-                raise ValueError(
-                    f"batch_size is {settings.batch_size}, but y has only {self.shape[0]} rows."
-                )
+        sampled = self.reading.sampled_rows(y.shape)
+        if sampled is not None and x_axes is not None and self.reading.is_rowwise:
+            if sampled > self.shape[0] and settings.batch_size is not None:
+                raise ValueError(f"batch_size is {sampled}, but y has only {self.shape[0]} rows.")
             rows = [axes[0] for axes in x_axes]
             minibatch_programs = self.reading.functions.resized(
-                programs, self.reading.specs(x), rows, 0, settings.batch_size
+                programs, self.reading.specs(x), rows, 0, sampled
             )
         sizes = own.start.shape[0], own.start.shape[0] * math.prod(y.shape)
         if request.is_direct:

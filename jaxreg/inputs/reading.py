@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxreg.tracing.fingerprint import freeze
 from jaxreg.tracing.program import Program
 
 _SUMMED_AT_ONCE = 2**20
+_SEARCHED = 2048
 
 Axes = tuple[int | None, ...]
 
@@ -144,12 +146,20 @@ class Reading:
         with np.errstate(all="ignore"):
             return all(namespace(a) is np and np.isfinite(_quick_total(a)) for a in arrays)
 
+    def sampled_rows(self, shape: Shape) -> int | None:
+        """How many rows a minibatch has, or the sample on which a large dataset is searched."""
+        request = self._request
+        rows = max(_SEARCHED // math.prod(shape[1:]), 64)
+        is_large = math.prod(shape) > 2 * _SEARCHED and rows < shape[0]
+        if request.settings.starts and is_large and request.noise_cov is None:
+            return rows
+        return request.settings.batch_size
+
     def x_axes(
         self, programs: Programs, x: Sequence[Feed], shape: Shape, known: Axes | None = None
     ) -> tuple[Axes, ...] | None:
         """`Structure.x_axes`, where it is needed."""
-        request = self._request
-        if self.is_x_clean and request.settings.batch_size is None and request.x_sigma is None:
+        if self.is_x_clean and self.sampled_rows(shape) is None and self._request.x_sigma is None:
             return None
         by_y_axis = []
         for y_axis, size in enumerate(shape):

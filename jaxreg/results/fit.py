@@ -135,7 +135,7 @@ class Fit:
     @property
     def dof(self) -> Any:
         """The residual degrees of freedom."""
-        return self.n_obs - self.edf
+        return self._figure(self._flat.dof)
 
     @property
     def deviance(self) -> Any:
@@ -168,7 +168,7 @@ class Fit:
         """The log-likelihood; NaN for a loss that is no likelihood, or only a quasi-likelihood."""
         job = self._flat.job
         is_quasi = job.settings.loss.has_unit_scale and not job.is_scale_known
-        return self._flat.if_usable(self._flat.summary.loglik * (np.nan if is_quasi else 1))
+        return self._flat.if_usable(self._flat.of_fit("loglik") * (np.nan if is_quasi else 1))
 
     @property
     def aic(self) -> Any:
@@ -178,8 +178,9 @@ class Fit:
     @property
     def bic(self) -> Any:
         """Schwarz's criterion."""
-        xp = self._flat.xp
-        return xp.log(xp.maximum(self.n_obs, 1)) * self._flat.n_estimated - 2 * self.loglik
+        flat = self._flat
+        n_obs = flat.xp.maximum(flat.of_fit("n_obs", flat.solution), 1)
+        return flat.xp.log(n_obs) * flat.n_estimated - 2 * self.loglik
 
     @property
     def r2(self) -> Any:
@@ -191,7 +192,8 @@ class Fit:
     @property
     def adjusted_r2(self) -> Any:
         """`r2`, less what the parameters would explain of pure noise."""
-        dof = self._flat.xp.where(self.dof > 0, self.dof, np.nan)
+        has_own = (self.dof > 0) & (self._flat.job.joint is None)
+        dof = self._flat.xp.where(has_own, self.dof, np.nan)
         return (1 - (1 - self.r2) * (self.n_obs - self._flat.job.has_constant) / dof)[()]
 
     @property

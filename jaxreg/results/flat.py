@@ -131,6 +131,16 @@ class Flat:
         return self._counts[..., : (~self.job.is_fixed[: self.job.layout.size]).sum()].sum(-1)
 
     @property
+    def dof(self) -> Any:
+        return self.of_fit("n_obs", self.solution) - self.edf
+
+    def of_fit(self, name: str, source: Any = None) -> Any:
+        """A figure of `source`, or else of the summary; with shared parameters, the joint fit's."""
+        if self.job.joint is not None:
+            return np.full(self.shape, getattr(self.job.joint, name))
+        return getattr(source or self.summary, name)
+
+    @property
     def n_estimated(self) -> Any:
         own = (~self.job.is_fixed[self.job.layout.size :]).sum()
         is_counted = self.edf + own if self.job.settings.loss.is_family else self._counts.sum(-1)
@@ -139,11 +149,12 @@ class Flat:
     @property
     def dispersion(self) -> Any:
         """The squared scale of the noise, in the loss's unit."""
-        xp, (*_, loss, misfit, _, _) = self.xp, self.solution
+        xp, loss = self.xp, self.solution.loss
         if self.job.is_scale_known:
             return self.if_usable(xp.ones_like(loss))
-        dof = xp.asarray(self.solution.n_obs - self.edf, loss.dtype)
-        squares = misfit if self.job.settings.loss.information == "expected" else self.summary.rss
+        dof = xp.asarray(self.dof, loss.dtype)
+        is_pearson = self.job.settings.loss.information == "expected"
+        squares = self.of_fit("misfit", self.solution) if is_pearson else self.of_fit("rss")
         return self.if_usable(squares / xp.where(dof > 0, dof, np.nan))
 
     @property
@@ -185,13 +196,15 @@ class Flat:
     @property
     def _counts(self) -> Any:
         """Which of the estimated parameters use up a degree of freedom."""
+        if (joint := self.job.joint) is not None:
+            return np.broadcast_to(joint.counts, self.errors.roles.shape)
         return self.errors.roles <= Role.ENTANGLED.value
 
     @property
     def test_dof(self) -> Any:
         if self.errors.clusters is not None:
             return self.xp.asarray(self.errors.clusters - 1, float)
-        dof = self.xp.asarray(self.solution.n_obs - self.edf, float)
+        dof = self.xp.asarray(self.dof, float)
         return dof + np.inf if self.job.is_scale_known else dof
 
     def spread(self, estimated: Any, held: Any) -> Any:

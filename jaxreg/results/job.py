@@ -39,7 +39,8 @@ class Job:
         self.layout, self.loss_layout = plan.parameters.layout, plan.parameters.loss_layout
         self.is_fixed, self.style = plan.parameters.is_fixed, plan.reading.predictors.style
         self.batch_shape, self.order = plan.batch_shape, plan.parameters.order
-        self.is_bounded = plan.parameters.is_bounded
+        self.is_bounded, self.is_shared = plan.parameters.is_bounded, plan.is_shared
+        self.joint: Any = None  # with shared parameters, the `Joint` of the whole batch
         logged = request.curve.log_scaled if request.curve else ()
         self.is_log_scaled = plan.parameters.named(logged, "log_scaled")
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex

@@ -21,6 +21,8 @@ class FTest(NamedTuple):
 def overall_test(flat: Flat, fall: Any) -> FTest:
     """From the `fall` in deviance; with a sandwich covariance, a linear model's Wald test."""
     job, xp, dof = flat.job, flat.xp, flat.test_dof
+    if job.joint is not None:
+        raise ValueError("f_test has no meaning with shared parameters. Use jaxreg.compare.")
     df = flat.edf - job.has_constant * (1 + job.is_complex)
     with np.errstate(all="ignore"):
         squares = xp.maximum(fall, 0) / flat.dispersion

@@ -60,6 +60,7 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
         estimate, stderr = flat.params[i], flat.stderr[i]
         remark = "fixed" if flat.job.is_fixed[i] else "at bound" if is_at_bound[i] else ""
         remark = remark if is_identified[i] else "not identified"
+        name += " (shared)" * bool(flat.job.is_shared[i])
         digits = _digits(estimate, stderr)
         cells = [
             f"{stderr:.4g}",
@@ -69,6 +70,11 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
         ]
         table.append([name, f"{estimate:.{digits}g}", *([""] * 4 if remark else cells), remark])
     dropped = f" ({fit.n_dropped:,} missing)" if fit.n_dropped else ""
+    if flat.job.joint is not None:
+        return table, [
+            f"{fit.n_obs:,} observations{dropped}, deviance {fit.deviance:.6g}",
+            _joint(flat),
+        ]
     notes = [
         f"{fit.n_obs:,} observations{dropped}, {fit.dof:,} degrees of freedom",
         _goodness(fit, flat),
@@ -97,6 +103,15 @@ def _single(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], li
     if flat.rival is not None and not np.isnan(flat.rival.loss):
         notes.append(_rival(flat, names))
     return table, notes
+
+
+def _joint(flat: Flat) -> str:
+    joint, scale = flat.job.joint, np.sqrt(np.fmax.reduce(flat.dispersion, None))
+    deviance = joint.deviance if flat.job.loss_layout.size else 2 * joint.loss
+    return (
+        f"One joint fit of {joint.n_obs:,} observations, with {np.max(flat.dof):,} degrees of "
+        f"freedom: deviance {deviance:.6g}, scale {scale:.6g}."
+    )
 
 
 def _rival(flat: Flat, names: list[str]) -> str:
@@ -144,7 +159,9 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
     for i, name in enumerate(names if usable.any() else []):
         values = flat.params[..., i][~np.isnan(flat.params[..., i])]
         quantiles = np.quantile(values if values.size else np.nan, [0.5, 0.05, 0.95])
-        digits = _digits(quantiles[0], quantiles[2] - quantiles[1])
+        spread = np.fmin.reduce(stderr[..., i], None) if flat.job.is_shared[i] else 0
+        digits = _digits(quantiles[0], spread or quantiles[2] - quantiles[1])
+        name += " (shared)" * bool(flat.job.is_shared[i])
         table.append([name, *(f"{value:.{digits}g}" for value in quantiles)])
         if has_errors:
             finite = stderr[..., i][np.isfinite(stderr[..., i])]
@@ -157,6 +174,8 @@ def _batch(fit: Any, flat: Flat, names: list[str]) -> tuple[list[list[str]], lis
     notes = [f"{counts[Status.CONVERGED]:,} of {tried:,} converged"]
     if fit.converged.any() and not (flat.job.direct and flat.job.settings.loss.is_least_squares):
         notes[0] += f", in a median of {np.median(fit.n_iter[fit.converged]):g} steps"
+    if flat.job.joint is not None and usable.any():
+        notes.append(_joint(flat))
     for status in list(Status)[1:]:
         if counts[status]:
             verb = "skipped" if status == Status.NO_DATA else "ended"

@@ -11,17 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.numerics import UNROLL
 from jaxreg.core.precision import precision
 from jaxreg.core.problem import PerDataset, Problem, Progress, Solution
 from jaxreg.core.status import Status
 from jaxreg.core.threads import cores
 from jaxreg.engine.loop import RUNNING
+from jaxreg.engine.normal_equations import suits_quick_path
 from jaxreg.engine.solve import DOUBTFUL
 from jaxreg.optimizers import GaussNewton, LevenbergMarquardt
 from jaxreg.runtime import tiles
 
 _QUICK_STEPS = 200  # a fit that needs more is better off on the careful path
+_LARGE = 2**14  # observations, from which one dataset too is worth a quick try
 _STRAGGLERS = 0.15  # a tile pauses when only this share of its lanes is still running
 
 
@@ -132,11 +133,9 @@ class _Run:
         data, structure = problem.take(slice(0, 1)).data, problem.structure
         self.dtype = data.y.dtype
         self.is_quick = (
-            is_batch
+            (is_batch or data.y.size > _LARGE)
             and type(structure.optimizer.value) in (LevenbergMarquardt, GaussNewton)
-            and not (structure.loss_shapes or structure.loss.value.firth)
-            and data.noise_cov is None
-            and data.start.size <= UNROLL
+            and suits_quick_path(problem, data.start.size)
         )
         self.tiling = tiling_of(problem, is_batch=is_batch, quick=self.is_quick)
         self.settle_tiling = tiling_of(problem, is_batch=is_batch, quick=False)

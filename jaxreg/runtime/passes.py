@@ -10,9 +10,18 @@ import numpy as np
 from jaxreg.core.precision import precision
 from jaxreg.core.problem import Problem
 from jaxreg.core.threads import cores
-from jaxreg.runtime.host import block_of, filled
+from jaxreg.runtime.host import block_of, filled, tiling_of
 from jaxreg.runtime.tiles import Tiling, over_tiles
 from jaxreg.tracing.staging import COMPILER_OPTIONS
+
+_LANES = 40
+
+
+def pass_tiling(problem: Problem, *, is_batch: bool) -> Tiling:
+    """Narrower tiles than a solve's, since a pass has few small kernels to repay their width."""
+    lanes, tiles = tiling_of(problem, is_batch=is_batch, quick=True)
+    is_wide = lanes > _LANES and jax.default_backend() == "cpu"
+    return Tiling(_LANES, tiles * lanes // (2 * _LANES)) if is_wide else Tiling(lanes, tiles)
 
 
 def pass_over(
@@ -42,6 +51,11 @@ def pass_over(
         with ThreadPoolExecutor(cores()) as pool:
             parts += pool.map(run, range(block, count, block))
     return jax.tree.map(lambda *arrays: np.moveaxis(np.concatenate(arrays, -1), -1, 0), *parts)
+
+
+def joined(parts: list[Any]) -> Any:
+    """Trees of arrays, end to end."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
 
 
 @jax.jit(static_argnums=(4, 5), compiler_options=COMPILER_OPTIONS)

@@ -17,7 +17,7 @@ from jaxreg.engine.model import Model
 from jaxreg.engine.observations import Observations
 from jaxreg.engine.traced import find_traced, finish_traced
 from jaxreg.runtime.host import capped, solve_on_host, tiling_of
-from jaxreg.runtime.passes import pass_over
+from jaxreg.runtime.passes import pass_over, pass_tiling
 from jaxreg.tracing.lanes import run_lanes
 from jaxreg.tracing.program import Program
 
@@ -36,8 +36,8 @@ def own_starts(problem: Problem, offer: Offer, count: int, *, is_batch: bool) ->
     """The problem from each of the starts that its model offers."""
     if offer.start is None:
         return [problem]
-    tiling = tiling_of(problem, is_batch=is_batch, quick=True)
-    starts = pass_over(_proposed, problem, count, tiling, common=offer.start)
+    tiling = pass_tiling(problem, is_batch=is_batch)
+    starts = pass_over(_proposed, problem, count, tiling, np.ones(count, bool), offer.start)
     return [problem.started_at(starts[:, i]) for i in range(starts.shape[1])]
 
 
@@ -47,16 +47,26 @@ def best_of(
     """Each start gets a brief try, and the best of them is seen through."""
     if len(problems) == 1:
         return solve_on_host(problems[0], count, is_batch=is_batch, on_done=on_done)
+    starts = [problem.data.start.take(slice(None)) for problem in problems]
     best: Any = None
-    lowest, start = np.full(count, np.inf), problems[0].data.start.take(slice(None)).copy()
-    for problem in problems:
-        found = solve_on_host(
-            capped(problem, _BRIEF_STEPS), count, is_batch=is_batch, settles=False
+    lowest, start = np.full(count, np.inf), starts[0].copy()
+    for i, problem in enumerate(problems):
+        is_new = np.all([(starts[i] != earlier).any(1) for earlier in starts[:i]], 0)
+        rows = np.flatnonzero(np.broadcast_to(is_new, count))  # a model may repeat itself
+        if not len(rows):
+            continue
+        brief = capped(problem if len(rows) == count else problem.subset(rows), _BRIEF_STEPS)
+        found = solve_on_host(brief, len(rows), is_batch=is_batch, settles=False)
+        is_lower = (found.loss < lowest[rows]) & (found.status < Status.BAD_DATA)
+        lowest[rows[is_lower]], start[rows[is_lower]] = (
+            found.loss[is_lower],
+            starts[i][rows[is_lower]],
         )
-        is_lower = (found.loss < lowest) & (found.status < Status.BAD_DATA)
-        lowest[is_lower], start[is_lower] = found.loss[is_lower], problem.data.start.take(is_lower)
-        rows = np.flatnonzero(best is not None and _score(found) < _score(best))
-        best = found if best is None else _put(best, rows, _rows(found, rows))
+        if best is None:
+            best = found
+        else:
+            is_better = _score(found) < _score(best)[rows]
+            _put(best, rows[is_better], _rows(found, is_better))
     with np.errstate(invalid="ignore"):
         is_open = ~(_score(best) - 1e-4 * _dispersion(best) <= lowest) | (best.status != 0)
     rows = np.flatnonzero(is_open)
@@ -121,7 +131,7 @@ def solve_traced(problem: Problem, offer: Offer) -> Solution:
     return finish_traced(problem, verdict)
 
 
-def _proposed(tile: Problem, _: Any, program: Program) -> Array:
+def _proposed(tile: Problem, is_wanted: Array | None, program: Program) -> Array:
     """(starts, estimated parameters, lanes)."""
     data, loss = tile.data, tile.structure.loss.value
     seen = Observations(replace(tile, data=data._replace(noise_cov=None)))
@@ -131,12 +141,23 @@ def _proposed(tile: Problem, _: Any, program: Program) -> Array:
         weights /= jnp.maximum(weights.max(0), jnp.finfo(y.dtype).tiny)
     if np.isfinite(loss.edges).any():  # least squares could take the mean past an edge
         y += ((weights * y).sum(0) / weights.sum(0) - y) / 4
-    shaped = (jnp.where(seen.is_used, a, 0).reshape(data.y.shape) for a in (y, weights))
+    y, weights = (jnp.where(seen.is_used, a, 0).reshape(data.y.shape) for a in (y, weights))
     given = _flat(tile, data.start)
-    (found,) = run_lanes(program, given[: program.jaxpr.invars[0].aval.shape[0]], *shaped, *seen.x)
+    known = given[: program.jaxpr.invars[0].aval.shape[0]]
+
+    def run(weights: Array) -> Array:
+        (found,) = run_lanes(program, known, y, weights, *seen.x)
+        return jnp.broadcast_to(found, (*found.shape[:-1], y.shape[-1]))
+
+    if is_wanted is None or any(a.shape[-1] > 1 for a in seen.x) or y.shape[-1] == 1:
+        found = run(weights)
+    else:  # what depends on x and the weights alone is then worked out once for the tile
+        counts = is_wanted & seen.is_used.any(0)
+        usual = lax.dynamic_index_in_dim(weights, counts.argmax(), -1)
+        is_alike = ((weights == usual) | ~counts).all()
+        found = lax.cond(is_alike, lambda: run(usual), lambda: run(weights))
     starts = jnp.stack([_estimated(tile, own, given) for own in found])
     starts = jnp.where(jnp.isfinite(starts), starts, data.start)
-    starts = jnp.broadcast_to(starts, (*starts.shape[:2], y.shape[-1]))
     return starts if data.lower is None else jnp.clip(starts, data.lower, data.upper)
 
 

@@ -1,13 +1,15 @@
 """The strategies that a request's options call for, in their order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.core.problem import Problem, Solution
+from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.status import Status
+from jaxreg.runtime.passes import joined
 from jaxreg.runtime.routes import solve_problem
 from jaxreg.strategies.own_start import (
     Offer,
@@ -16,6 +18,9 @@ from jaxreg.strategies.own_start import (
     in_canonical_form,
     own_starts,
 )
+from jaxreg.strategies.shared import solve_shared
+
+_SHARED_TRIES = 9
 
 
 class Part(NamedTuple):
@@ -60,10 +65,44 @@ def solve_apart(
     return Found(in_canonical_form(problem, offer, solution, is_batch=is_batch), rival)
 
 
+def solve_jointly(parts: Sequence[Part], is_shared: np.ndarray, starts: Any) -> Found:
+    """One fit to the datasets of all the parts, end to end."""
+    sizes, problems = [part.size for part in parts], []
+    for part in parts:
+        problem = _at_best(
+            own_starts(part.problem, part.offer, part.size, is_batch=True), part.size, True
+        )
+        if starts is not None:  # where the datasets go on their own is where to look
+            alone = solve_apart(part, None, starts, is_batch=True, on_done=lambda _: None).solution
+            problem = _restarted(problem, alone.params, alone.status)
+        problems.append(problem)
+    tries = 1 if starts is None else _SHARED_TRIES
+    solution = solve_shared(problems, sizes, is_shared, tries=tries)
+
+    ends = np.split(solution.params, np.cumsum(sizes)[:-1])
+    pairs = zip(parts, ends, strict=True)
+    params = joined([canonical_params(own.problem, own.offer, end, True) for own, end in pairs])
+    is_usable = solution.status == Status.CONVERGED
+    if np.ptp(params[is_usable][:, is_shared], axis=0).any() if is_usable.any() else True:
+        # Where the datasets' forms disagree on a shared parameter, it stays as it is.
+        is_usable &= (params == solution.params)[:, is_shared].all(1)
+    params = np.where(is_usable[:, None], params, solution.params)
+    if (params == solution.params)[is_usable].all():
+        return Found(solution)
+    params[:, is_shared] = params[is_usable.argmax(), is_shared]
+    starts = np.split(params, np.cumsum(sizes)[:-1])
+    return Found(solve_shared(list(map(Problem.started_at, problems, starts)), sizes, is_shared))
+
+
+def _restarted(problem: Problem, params: np.ndarray, status: np.ndarray) -> Problem:
+    first = problem.data.start
+    first = first.take(slice(None)) if isinstance(first, PerDataset) else first
+    return problem.started_at(np.where((status == Status.CONVERGED)[:, None], params, first))
+
+
 def _at_best(problems: list[Problem], count: int, is_batch: bool) -> Problem:
     """One problem, started where the best of several fits ended."""
     if len(problems) == 1:
         return problems[0]
     found = best_of(problems, count, is_batch=is_batch, on_done=lambda _: None)
-    first = problems[0].data.start.take(slice(None))
-    return problems[0].started_at(np.where((found.status == 0)[:, None], found.params, first))
+    return _restarted(problems[0], found.params, found.status)
