@@ -1,5 +1,6 @@
 """The starts of a sum: one part after another, each fitted to what the others cannot explain."""
 
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.models.curve import Known, Params
+from jaxreg.models.curve import Known, Params, contenders, mapped
 from jaxreg.models.peaks import Peak
 from jaxreg.models.sample import Sample, flat
 from jaxreg.models.separable import Separable
@@ -40,23 +41,40 @@ class Search:
         curves = [i for i in range(len(self.parts)) if i not in baseline]
         # What is known of a part claims its feature before another part can.
         order = sorted(curves, key=lambda i: (i in peaks, -len(self.known[i])))
-        for sign in (1, -1) if len(peaks) > 1 else (0,):
-            yield self._finished(self._built(baseline, order, sign))
+        first = self._built(baseline, [i for i in order if i not in peaks])
+        peaks = [i for i in order if i in peaks]
+        if len(peaks) < 2:
+            found = [self._settled(self._built(first, [*peaks, *order[:-1]]))]
+        else:
+            found = self._with_peaks(first, peaks, order)
         if any(self.parts[i] != self.parts[order[0]] for i in order):
-            yield self._finished(self._built(baseline, order[::-1], 0))
-        if len(peaks) > 1:
-            fewer = self._built(baseline, order[:-1], 0)
-            for i in order[-len(peaks) : -1]:
-                yield self._finished(self._split(fewer, i, order[-1]))
+            found.append(self._settled(self._built(baseline, [*order[::-1], *order[:0:-1]])))
+        misfits = [(self.weights * self._residuals(own) ** 2).sum() for own in found]
+        starts = [[own[i] for i in range(len(self.parts))] for own in found]
+        return contenders(starts, misfits, float(os.environ.get("K", 3)))
 
-    def _built(self, placed: Placed, order: Sequence[int], sign: int) -> Placed:
-        """Each part in turn, and again those that were placed before the last was there."""
-        for i in [*order, *(order[:-1] if "n" not in V else [])]:
-            placed = self._with(placed, i, sign)
-            sign = 0 if isinstance(self.parts[i], Peak) and "s" not in V else sign
+    def _with_peaks(self, first: Placed, peaks: list[int], order: list[int]) -> list[Placed]:
+        """Several ways, since a dip between two peaks can explain more than either of them."""
+        ways = np.array(eval(os.environ.get("W", "[(1,1,9),(-1,-1,9),(1,-1,.1),(-1,1,.1)]")), self.y.dtype)
+
+        def one_way(way: Array) -> list[Placed]:
+            wishes = {i: {"sign": way[int(i == peaks[-1])], "widest": way[2]} for i in peaks}
+            fewer = self._built(first, peaks[:-1], wishes)
+            whole = self._built(fewer, [peaks[-1], *order[:-1]], wishes)
+            splits = (self._split(fewer, i, peaks[-1]) for i in peaks[:-1])
+            return [self._settled(own) for own in (whole, *splits)]
+
+        whole, *splits = jax.vmap(one_way)(ways)
+        like = first | {i: self.parts[i].template() for i in peaks}
+        picks = [(whole, k) for k in range(len(ways))] + [(own, k) for own in splits for k in (0, 1)]
+        return [mapped(operator.itemgetter(k), like, own) for own, k in picks]
+
+    def _built(self, placed: Placed, order: Sequence[int], wishes: Any = None) -> Placed:
+        for i in order:
+            placed = self._with(placed, i, (wishes or {}).get(i, {}))
         return placed
 
-    def _with(self, placed: Placed, i: int, sign: int) -> Placed:
+    def _with(self, placed: Placed, i: int, wish: Params) -> Placed:
         part, others = self.parts[i], {j: own for j, own in placed.items() if j != i}
         if not isinstance(part, Separable):
             placed = self._settled(placed)
@@ -64,9 +82,9 @@ class Search:
             found = part.start_given(self.x, rest, self.weights, self.known[i])
             return placed | {i: next(found) if isinstance(found, Iterator) else found}
         # With all their derivatives, the others make up for being a little out of place.
-        slopes = [self._slope(others, entry) for entry in self._free(others, only_linear="l" in V)]
+        slopes = [self._slope(others, entry) for entry in self._free(others, only_linear=False)]
         sample = part.sample(self.x, self._residuals(others), self.weights).beside(slopes)
-        return others | {i: part.best_for(sample._replace(sign=sign), self.known[i])}
+        return others | {i: part.best_for(sample._replace(**wish), self.known[i])}
 
     def _split(self, placed: Placed, old: int, new: int) -> Placed:
         """Two peaks for one, since a peak that covers two leaves little to find the second by."""
@@ -76,10 +94,6 @@ class Search:
             i: self._given(i, height | self.parts[i].shaped(center + side * width, 0.6 * width))
             for i, side in zip(sorted([old, new]), (-0.5, 0.5), strict=True)
         }
-
-    def _finished(self, placed: Placed) -> list[Any]:
-        placed = self._settled(placed)
-        return [placed[i] for i in range(len(self.parts))]
 
     def _settled(self, placed: Placed) -> Placed:
         """With the linear parameters of all parts solved together."""

@@ -33,21 +33,22 @@ class Peak(Separable):
         counts = tuple(count for count in counts if count <= max(len(sample.y), 4))
         centers = np.concatenate([np.linspace(0, 1, count + 1) for count in counts])
         widths = np.concatenate([np.full(count + 1, share / count) for count in counts])
-        yield self._of(low + span * centers, span * widths)
+        yield self.shaped(low + span * centers, span * widths)
         center = known.get("center", sample.x[_extreme(sample, sample.y)])
-        yield self._of(center, _ladder(abs(sample.x - center), span / 6, len(sample.y)))
+        yield self.shaped(center, _ladder(abs(sample.x - center), span / 6, len(sample.y)))
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         return {"height": self(shape | {"height": 1.0}, x)}
+
+    def admits(self, found: Params, sample: Sample) -> Any:
+        is_narrow = self.half_width(found) <= sample.widest * extent(sample.x)[1]
+        return (found["height"] * sample.sign >= 0) & is_narrow
 
     def half_width(self, params: Params) -> Array:
         return sum(abs(params[name]) / unit for name, unit in self.widths.items()) / len(self.widths)
 
     def shaped(self, center: Any, half_width: Any) -> Params:
         return {"center": center} | {name: half_width * unit for name, unit in self.widths.items()}
-
-    def _of(self, center: Any, half_width: Any) -> Candidates:
-        return Candidates(self.shaped(center, half_width))
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class Voigt(Peak):
 
     @property
     def bounds(self) -> Mapping[str, tuple[Any, Any]]:
-        # Tails lighter than a Gaussian's put the optimum at zero, where the loss has a slope.
-        return {"gamma": (0.0, None)}
+        # Data that look like either limit put the optimum at a width of zero.
+        return dict.fromkeys(self.widths, (0.0, None))
 
 
 @dataclass(frozen=True)
@@ -128,13 +129,13 @@ class Gaussian2D(Separable):
         ]
         across, down, sigma = np.transpose(grid)
         x0, y0 = low[0] + span[0] * across, low[1] + span[1] * down
-        yield Candidates({"x0": x0, "y0": y0, "sigma": size * sigma})
+        yield {"x0": x0, "y0": y0, "sigma": size * sigma}
         level = known.get("offset", sample.y @ sample.weights / sample.weights.sum())
         x0, y0 = sample.x[:, _extreme(sample, sample.y - level)]
         x0, y0 = known.get("x0", x0), known.get("y0", y0)
         distances = abs(sample.x[0] - x0) + abs(sample.x[1] - y0)
         sigma = _ladder(distances, size / 5, math.isqrt(len(sample.y)))
-        yield Candidates({"x0": x0, "y0": y0, "sigma": sigma})
+        yield {"x0": x0, "y0": y0, "sigma": sigma}
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         return {"height": _spot(shape, x[0], x[1]), "offset": jnp.ones_like(x[0])}

@@ -1,7 +1,7 @@
 """Decay, growth and saturation: curves in which one number shapes each term."""
 
-import math
-from collections.abc import Iterator
+import math, os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxreg.core.numerics import namespace
-from jaxreg.models.curve import Known, Params, as_array, in_order, logarithm
+from jaxreg.models.curve import Known, Params, as_array, contenders, in_order, logarithm
 from jaxreg.models.linear import check_count
 from jaxreg.models.sample import Sample, extent, least_positive
-from jaxreg.models.separable import Candidates, Separable
+from jaxreg.models.separable import Candidates, Ladder, Separable
 
 _MOST_COMBINATIONS = 4096
 
@@ -48,18 +48,30 @@ class Exponential(Separable):
     def rank(self, params: Params) -> Any:
         return -self._split(params)[0]["rate"]
 
-    def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
-        low, span = extent(sample.x)
-        fastest = 2 * span / least_positive(sample.x - low, span)
+    def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Any:
         if self.terms == 1:
-            rates = _either_sign(5, 8, jnp.maximum(fastest, 250))
-        else:
-            count = max(self.terms + 1, min(20, int(_MOST_COMBINATIONS ** (1 / self.terms))))
-            rates = _either_sign(count // 4, count - count // 4, fastest)
-        rates = _representable(rates / span, low, low + span)
-        # Each term's rates lie along an axis of their own, so that all combinations are tried.
-        grids = jnp.ix_(*[rates] * self.terms)
-        yield Candidates(dict(zip(self._rates, grids, strict=True)), is_ladder=self.terms == 1)
+            return super().start_given(x, y, weights, known)
+        # No fit crosses from decay to growth, since the amplitude is infinite between them.
+        sample = self.sample(x, y, weights)
+        groups = self.candidates(sample, known)
+        starts = [self._params(self._winner(own, sample, known), sample, known) for own in groups]
+        misfits = [(self(own, sample.x) - sample.y) ** 2 @ sample.weights for own in starts]
+        return contenders(starts, misfits, float(os.environ.get("K", 1.5)))
+
+    def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
+        if self.terms == 1:
+            yield _ladder(sample.x, 5, 7, lambda rate: {"rate": rate})
+            return
+        low, span = extent(sample.x)
+        count = max(self.terms, min(int(os.environ.get("C", 14)), int(_MOST_COMBINATIONS ** (1 / self.terms))))
+        fastest = jnp.maximum(float(os.environ.get("F", 1.5)) / least_positive(sample.x - low, span), 8 / span)
+        fastest, steepest = _representable(fastest, low), _representable(12 / span, low + span)
+        decays = jnp.geomspace(jnp.minimum(0.4 / span, fastest / 20), fastest, count)
+        growths = -steepest * np.geomspace(1 / 30, 1, 5)
+        either = jnp.concatenate([decays, growths])
+        for rates in ([decays] * self.terms, [either, *[decays] * (self.terms - 2), growths]):
+            # Each term's rates lie along an axis of their own, so that all combinations are tried.
+            yield dict(zip(self._rates, jnp.ix_(*rates), strict=True))
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         sizes = {f"size of {n}": jnp.exp(shape[n] * (_edge(shape[n], x) - x)) for n in self._rates}
@@ -109,9 +121,8 @@ class PowerLaw(Separable):
         return params["amplitude"] * size * xp.where(x < 0, sign, 1)
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
-        low, high = _log_ends(sample.x)
-        exponents = _either_sign(7, 7, 100) / jnp.maximum(high - low, 0.001)
-        yield Candidates({"exponent": -_representable(-exponents, low, high)}, is_ladder=True)
+        logs = jnp.maximum(logarithm(abs(sample.x)), _log_ends(sample.x)[0])
+        yield _ladder(logs, 6, 6, lambda rate: {"exponent": -rate})
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         logs = logarithm(abs(x)) - _edge(-shape["exponent"], _log_ends(x))
@@ -136,17 +147,30 @@ class MichaelisMenten(Separable):
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         low, high = _log_ends(sample.x)
-        km = jnp.exp(jnp.linspace(low - 2, high + 3, 10))
-        yield Candidates({"km": jnp.where(sample.x.max() > 0, km, -km)}, is_ladder=True)
+        sign, step = jnp.where(sample.x.max() > 0, 1, -1), (high - low + 5) / 7
+        yield Ladder(8, lambda place: {"km": sign * jnp.exp(low - 2 + step * place)})
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         return {"vmax": x / (shape["km"] + x)}
 
 
-def _either_sign(below: int, above: int, largest: Any) -> Array:
-    """Steps that are even near zero, which they straddle, and in proportion far from it."""
-    steps = (np.arange(-below, above) + 0.5) / (above - 0.5)
-    return 0.3 * jnp.sinh(steps * jnp.arcsinh(largest / 0.3))
+def _ladder(x: Array, growths: int, decays: int, shape: Callable[[Array], Params]) -> Ladder:
+    """Rates in even steps near zero and in proportion far from it, until one point is left."""
+    low, span = extent(x)
+    unit = 0.4 / span
+    growths, decays = (count + max(len(x).bit_length() - 8, 0) for count in (growths, decays))
+
+    def step(distances: Array, edge: Array, count: int) -> Array:
+        fastest = _representable(3 / least_positive(distances, span), edge)
+        return jnp.arcsinh(fastest / unit) / (count - 0.5)
+
+    down, up = step(x.max() - x, x.max(), growths), step(x - low, low, decays)
+
+    def shapes_at(place: Array) -> Params:
+        place += 0.5 - growths
+        return shape(unit * jnp.sinh(place * jnp.where(place < 0, down, up)))
+
+    return Ladder(growths + decays, shapes_at)
 
 
 def _edge(rate: Array, x: Array) -> Array:
@@ -154,10 +178,9 @@ def _edge(rate: Array, x: Array) -> Array:
     return jnp.where(rate > 0, x.min(), x.max())
 
 
-def _representable(rates: Array, low: Array, high: Array) -> Array:
-    """Rates at which the amplitude, the value at zero, has a square that does not overflow."""
-    most = 0.45 * math.log(jnp.finfo(rates.dtype).max)
-    return jnp.clip(rates, -most / abs(high), most / abs(low))
+def _representable(rate: Array, edge: Array) -> Array:
+    """No faster than leaves the amplitude, the value at zero, a square that does not overflow."""
+    return jnp.minimum(rate, 0.45 * math.log(jnp.finfo(rate.dtype).max) / abs(edge))
 
 
 def _log_ends(x: Array) -> Array:

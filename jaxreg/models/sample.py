@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     weights: Array
     basis: Array | None = None  # orthonormal rows: what the other parts of a sum can explain
     sign: Any = 0  # of the height wanted of a peak; 0 for either
+    widest: Any = math.inf  # and its half width at most, as a share of the span of x
 
     def dot(self, a: Array, b: Array) -> Array:
         """Weighted sums of products, as a matrix product that leaves y out of the larger array."""
@@ -43,7 +44,7 @@ class Sample(NamedTuple):
     def thinned(self, size: int) -> "Sample":
         """About `size` of the observations, at steps that fall in with no pattern of x."""
         at = np.unique((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * len(self.y)).astype(int))
-        part = Sample(self.x[..., at], self.y[at], self.weights[at], sign=self.sign)
+        part = self._replace(x=self.x[..., at], y=self.y[at], weights=self.weights[at])
         return part if self.basis is None else part.beside(list(self.basis[:, at]))
 
 

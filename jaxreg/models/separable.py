@@ -7,10 +7,11 @@ at once, and the best fit is kept. Candidates made from x alone serve a whole ba
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreg.models.curve import Curve, Known, Params, as_array, where
@@ -22,9 +23,14 @@ _FEW_CANDIDATES, _ENOUGH_POINTS = 30, 4096
 _LEVELS = ("offset", "level")
 
 
-class Candidates(NamedTuple):
-    shapes: Params  # arrays that broadcast together
-    is_ladder: bool = False  # in steps along one line, so that the best may lie between two
+class Ladder(NamedTuple):
+    """Shapes along one line, where the best may lie between two rungs."""
+
+    rungs: int
+    shapes_at: Callable[[Array], Params]  # from 0 to `rungs - 1`
+
+
+Candidates = Params | Ladder  # the first are shapes, as arrays that broadcast together
 
 
 class Separable(Curve):
@@ -44,6 +50,9 @@ class Separable(Curve):
         """The parameters, from a shape and its coefficients."""
         return found
 
+    def admits(self, found: Params, sample: Sample) -> Any:
+        return True
+
     def rank(self, params: Params) -> Any:
         """What rises along equal parts of a sum."""
         return params[self.ordered_by]
@@ -60,8 +69,7 @@ class Separable(Curve):
     def best_for(self, sample: Sample, known: Known) -> Params:
         winners = (self._winner(own, sample, known) for own in self.candidates(sample, known))
         best = functools.reduce(lambda a, b: where(b["gain"] > a["gain"], b, a), winners)
-        params = self.assemble(best, sample.x)
-        return {name: known.get(name, params[name]) for name in self.names}
+        return self._params(best, sample, known)
 
     def template(self) -> Params:
         return dict.fromkeys(self.names, 0.0)
@@ -71,28 +79,41 @@ class Separable(Curve):
         # A user's subclass may read anything.
         return self if type(self).__module__.startswith(f"{__package__}.") else None
 
-    def _winner(self, candidates: Candidates, sample: Sample, known: Known) -> Params:
-        shapes = {name: known.get(name, value) for name, value in candidates.shapes.items()}
-        shapes = {name: jnp.asarray(value, sample.y.dtype) for name, value in shapes.items()}
-        grid = jnp.broadcast_shapes(*(value.shape for value in shapes.values()))
-        is_thinned = math.prod(grid) > _FEW_CANDIDATES and len(sample.y) > _ENOUGH_POINTS
+    def _params(self, found: Params, sample: Sample, known: Known) -> Params:
+        params = self.assemble(found, sample.x)
+        return {name: known.get(name, params[name]) for name in self.names}
+
+    def _winner(self, shapes: Candidates, sample: Sample, known: Known) -> Params:
+        if isinstance(shapes, Ladder):
+            return self._fits(self._summit(shapes, sample, known), sample, known)
+        count = math.prod(jnp.broadcast_shapes(*map(jnp.shape, shapes.values())))
+        is_thinned = count > _FEW_CANDIDATES and len(sample.y) > _ENOUGH_POINTS
         fits = self._fits(shapes, sample.thinned(_ENOUGH_POINTS) if is_thinned else sample, known)
-        gains = jnp.broadcast_to(fits["gain"], grid).ravel()
-        best = gains.argmax()
-        if candidates.is_ladder and grid:
-            shapes = {name: _at_summit(value, gains, best) for name, value in shapes.items()}
-            return self._fits(shapes, sample, known)
-        found = {name: _pick(value, grid, best) for name, value in fits.items()}
+        grid, best = fits["gain"].shape, fits["gain"].argmax()
+        found = {name: _pick(values, grid, best) for name, values in fits.items()}
         if is_thinned:
             return self._fits({name: found[name] for name in shapes}, sample, known)
         return found
 
+    def _summit(self, ladder: Ladder, sample: Sample, known: Known) -> Params:
+        """By a parabola and then a narrower one, which save the fit more than they cost."""
+
+        def gains_at(places: Array) -> Array:
+            gains = self._fits(ladder.shapes_at(places), sample, known)["gain"]
+            return jnp.broadcast_to(gains, places.shape)
+
+        gains = gains_at(jnp.arange(ladder.rungs, dtype=sample.y.dtype))
+        rung = jnp.clip(gains.argmax(), 1, ladder.rungs - 2)
+        place = rung + _vertex([_pick(gains, gains.shape, rung + i) for i in (-1, 0, 1)], most=1)
+        place += 0.15 * _vertex(gains_at(place + 0.15 * np.arange(-1, 2)), most=2.5)
+        return ladder.shapes_at(jnp.clip(place, 0, ladder.rungs - 1))
+
     def _fits(self, shapes: Params, sample: Sample, known: Known) -> Params:
         """The shapes with their coefficients, and as "gain" the fall in the sum of squares."""
+        shapes = {n: jnp.asarray(known.get(n, v), sample.y.dtype) for n, v in shapes.items()}
         columns = self.columns({name: v[..., None] for name, v in shapes.items()}, sample.x, known)
         found, gain = _solve(columns, sample, known)
-        if "height" in found:
-            gain = jnp.where(found["height"] * sample.sign < 0, -jnp.inf, gain)
+        gain = jnp.where(self.admits(shapes | found, sample), gain, -jnp.inf)
         return shapes | found | {"gain": jnp.where(jnp.isfinite(gain), gain, -jnp.inf)}
 
 
@@ -129,14 +150,9 @@ def _pick(values: Array, grid: tuple[int, ...], position: Array) -> Array:
     return jnp.broadcast_to(values, grid).ravel().at[position].get(mode="promise_in_bounds")
 
 
-def _at_summit(values: Array, gains: Array, best: Array) -> Array:
-    """`values` where a parabola through the best gain and its neighbours peaks."""
-    if not values.ndim:
-        return values
-    middle = jnp.clip(best, 1, len(gains) - 2)
-    (left, top, right), (before, at, after) = (
-        [_pick(own, gains.shape, middle + i) for i in (-1, 0, 1)] for own in (gains, values)
-    )
-    shift = (right - left) / (2 * (2 * top - left - right))
-    shift = jnp.where((best == middle) & (abs(shift) <= 0.5), shift, best - middle)
-    return at + shift * (after - before) / 2 + shift**2 * (after - 2 * at + before) / 2
+def _vertex(values: Any, most: float) -> Array:
+    """Where the parabola through values at -1, 0 and 1 is highest, no farther out than `most`."""
+    left, middle, right = values
+    bend = 2 * middle - left - right
+    at = jnp.where(bend > 0, (right - left) / (2 * bend), most * jnp.sign(right - left))
+    return jnp.clip(jnp.where(jnp.isnan(at), 0, at), -most, most)

@@ -59,7 +59,7 @@ class Logistic(Sigmoid):
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         center, width = _steps(*extent(sample.x), known)
-        yield Candidates({"center": center, "width": width})
+        yield {"center": center, "width": width}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Hill(Sigmoid):
         high = jnp.where(sample.x.max() > 0, sample.x.max(), 1)
         low = least_positive(sample.x, high)
         center, width = _steps(jnp.log(low), jnp.maximum(jnp.log(high / low), 0.01), known)
-        yield Candidates({"ec50": jnp.exp(center), "slope": 1 / width})
+        yield {"ec50": jnp.exp(center), "slope": 1 / width}
 
     @property
     def log_scaled(self) -> tuple[str, ...]:

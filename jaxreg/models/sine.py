@@ -12,7 +12,7 @@ from jax import Array
 from jaxreg.core.numerics import inverse_or_zero, namespace
 from jaxreg.models.curve import Known, Params, as_array, where
 from jaxreg.models.sample import Sample, extent
-from jaxreg.models.separable import Candidates, Separable
+from jaxreg.models.separable import Candidates, Ladder, Separable
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,14 @@ class Sine(Separable):
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         if "frequency" in known:
-            yield Candidates({"frequency": known["frequency"]})
+            yield {"frequency": known["frequency"]}
             return
         cycles, power = _periodogram(sample)
         span = extent(sample.x)[1]
         # Among few points a rival can stand higher on the coarse periodogram than the true peak.
         for _ in range(3 if len(sample.y) <= 32 else 1):
             best = jnp.asarray(cycles, power.dtype)[power.argmax()]
-            near = best + cycles[0] * np.array([-0.7, 0, 0.7])
-            yield Candidates({"frequency": near / span}, is_ladder=True)
+            yield Ladder(3, lambda at, best=best: {"frequency": (best + 0.2 * (at - 1)) / span})
             power = jnp.where(abs(cycles - best) < 0.6, -1, power)
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
