@@ -99,7 +99,7 @@ def _solve(request: Request, progress: bool | None) -> Fit:
     arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
     flat = Flat(*arrays, Job(request, plan))
     if request.shared:
-        flat.job.joint = Joint(flat.job, solution, np.arange(count), np.ravel(flat.blur))
+        flat.job.joint = Joint(flat)
     return Fit(flat)
 
 

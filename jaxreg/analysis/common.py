@@ -23,7 +23,7 @@ class Test(NamedTuple):
     df: Any
 
 
-def flat_of(fit: Any, analysis: str) -> Flat:
+def flat_of(fit: Any, analysis: str, *, allows_shared: bool = False) -> Flat:
     if not isinstance(fit, Fit):
         raise TypeError(
             f"{analysis} takes a result of fit, fit_batch or regress, not {type(fit).__name__}."
@@ -33,6 +33,11 @@ def flat_of(fit: Any, analysis: str) -> Flat:
         raise ValueError(
             f"{analysis} needs a concrete fit. Make the fit and analyse it outside jit, vmap and "
             "grad; for many datasets, use fit_batch."
+        )
+    if flat.job.joint is not None and not allows_shared:
+        raise ValueError(
+            f"{analysis} takes each dataset on its own, which shared does not allow. Write the "
+            "datasets as one model for fit, or hold the shared parameters with fixed."
         )
     flat = flat if flat.xp is np else jax.tree.map(np.asarray, flat)
     if not flat.shape and not flat.is_usable:

@@ -1,8 +1,10 @@
 """Several fits to the same observations, side by side."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg.analysis.common import (
@@ -18,7 +20,9 @@ from jaxreg.analysis.common import (
 from jaxreg.losses import NegativeBinomial, Poisson
 from jaxreg.results.fit import Fit
 from jaxreg.results.flat import Flat
+from jaxreg.results.joint import Joint
 from jaxreg.results.sample import Sample, samples
+from jaxreg.tracing.fingerprint import freeze
 
 _FIGURES = ("edf", "dof", "deviance", "loglik", "aic", "bic")
 
@@ -29,13 +33,15 @@ def compare(*fits: Fit) -> Any:
     The test is F where the scale is estimated, and otherwise the likelihood ratio. The column
     `test` names it, or says why there is none.
     """
-    flats = [flat_of(fit, "compare") for fit in fits]
+    flats = [flat_of(fit, "compare", allows_shared=True) for fit in fits]
     if len(flats) < 2:
         raise TypeError("compare takes two or more fits: compare(small, large).")
     with np.errstate(all="ignore"):
         for number, flat in enumerate(flats[1:], 2):
             for earlier in flats[: number - 1 if flat.shape else 1]:  # a dataset may fail in some
                 _check_observations(earlier, flat, number)
+        if any(flat.job.joint is not None for flat in flats):
+            return _as_wholes(flats)
         steps = [_step(flats, i) for i in range(len(flats))]
     figures = {
         name: [by_dataset(flat, getattr(Fit(flat), name)) for flat in flats] for name in _FIGURES
@@ -44,9 +50,46 @@ def compare(*fits: Fit) -> Any:
     return as_table(flats[0], "model", [_name(flat) for flat in flats], figures)
 
 
+def _as_wholes(flats: list[Flat]) -> Any:
+    """One row for each batch, which is how to ask whether a parameter should be shared."""
+    import pandas as pd
+
+    wholes = [Joint.of(flat) for flat in flats]
+    for flat, whole in zip(flats, wholes, strict=True):
+        if flat.rows.size != math.prod(flat.job.batch_shape) or whole.n_obs != wholes[0].n_obs:
+            raise ValueError(
+                "With shared parameters, compare needs whole batches in which the same datasets "
+                "have estimates. Leave out the datasets that fail, and fit again."
+            )
+    edf, size, n_estimated, deviance, loglik = (
+        np.array([getattr(whole, name) for whole in wholes])
+        for name in ("edf", "size", "n_estimated", "deviance", "loglik")
+    )
+    n_obs, largest = wholes[0].n_obs, edf.argmax()
+    variance, dof = wholes[largest].misfit / (n_obs - edf[largest]), n_obs - edf[largest]
+    gain = -np.diff(deviance)
+    if any(flat.job.loss_layout.size for flat in flats):
+        gain, dof = 2 * np.diff(loglik), np.inf
+    elif flats[0].job.is_scale_known:
+        dof = np.inf
+    else:
+        gain = gain / variance
+    gain, df = gain * np.sign(np.diff(size)), abs(np.diff(size))
+    kind = "likelihood ratio" if dof == np.inf else "F"
+    names = np.where((df > 0) & (gain > -1e-3), kind, "none: not nested").tolist()
+    names = [_obstacle(*pair) or name for *pair, name in zip(flats, flats[1:], names, strict=False)]
+    found = wald_test(np.maximum(gain, 0), df, dof)
+    criteria = (cost * n_estimated - 2 * loglik for cost in (2, np.log(n_obs)))
+    columns = dict(zip(_FIGURES, (edf, n_obs - edf, deviance, loglik, *criteria), strict=True))
+    for name in ("df", "statistic", "pvalue"):
+        columns[name] = [np.nan, *np.where(np.array(names) == kind, getattr(found, name), np.nan)]
+    return pd.DataFrame({"model": list(map(_name, flats))} | columns | {"test": ["", *names]})
+
+
 def _name(flat: Flat) -> str:
     model = flat.job.request.model
-    return getattr(model, "__name__", type(model).__name__)
+    name, shared = getattr(model, "__name__", type(model).__name__), flat.job.request.shared
+    return f"{name}, shared {', '.join(shared)}" if shared else name
 
 
 def _used(flat: Flat, other: Flat, read: Callable[[Sample], np.ndarray]) -> np.ndarray:
@@ -144,7 +187,14 @@ def _obstacle(one: Flat, other: Flat) -> str:
         *(job.request.noise_cov for job in jobs)
     ):
         return "none: different noise"
+    spreads = (freeze(jax.tree.map(_unwrapped, job.request.x_sigma)) for job in jobs)
+    if len(set(spreads)) > 1:
+        return "none: different x_sigma"
     return ""
+
+
+def _unwrapped(value: Any) -> Any:
+    return getattr(value, "value", value)
 
 
 def _noise(flats: list[Flat]) -> tuple[Any, Any]:
@@ -161,7 +211,8 @@ def _contains(large: Flat, small: Flat, is_asked: np.ndarray) -> np.ndarray:
     contains = np.ones(len(is_asked), bool)
     if not is_asked.any() or large.job.linear is None or small.job.linear is None:
         return contains
-    if large.job.request.noise_cov is not None:  # its rows are whitened, but no predictor is
+    request = large.job.request  # its rows may be whitened, or at another x than the predictor
+    if request.noise_cov is not None or request.x_sigma is not None:
         return contains
     is_costly = large.job.layout.size * large.job.plan.shape[0] > 2**22
     has_terms = large.job.linear.terms and not large.job.is_fixed.any()

@@ -32,7 +32,7 @@ def test(fit: Fit, f: Callable[[Any], Any] | None = None) -> Any:
     The statistic is F where the fit's tests use t, and chi-squared otherwise. Without `f`, a pandas
     table tests each term, given all the terms that do not contain it (type II).
     """
-    flat = flat_of(fit, "test")
+    flat = flat_of(fit, "test", allows_shared=True)
     if f is not None and not callable(f):
         raise TypeError(f'f must be a function, such as lambda p: p["a"] - p["b"], not {f!r}.')
     with np.errstate(all="ignore"):

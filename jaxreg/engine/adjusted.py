@@ -42,7 +42,7 @@ class _Tangent(NamedTuple):
 
 
 class Adjusted(Model):
-    """Predicts what a fit with exact x would need, to have the same residuals as these distances."""
+    """Its residuals are the distances from the curve, so the engine sees ordinary least squares."""
 
     def __init__(self, problem: Problem, seen: Observations) -> None:
         super().__init__(problem, seen.x)
@@ -84,7 +84,6 @@ class Adjusted(Model):
         return self._seen.y + whole.reshape(precision.shape) / precision
 
     def fitted_x(self, params: Params) -> tuple[Array, ...]:
-        """The estimates of the true x."""
         return self._moved(self._find_foot(params).shift)
 
     def _find_foot(self, params: Params) -> Foot:

@@ -21,6 +21,7 @@ class Details(NamedTuple):
     weights: Any  # flat and zero where unused, as the losses are
     losses: Any
     summary: Summary
+    x: Any = None  # the estimates of the leaves that have an `x_sigma`
 
 
 class Local(NamedTuple):
@@ -60,7 +61,11 @@ def details(problem: Problem, params: Array, length: Array, is_complex: bool) ->
     mean = loss.response(Model(problem, seen.x)(params), own)
     fitted = jnp.where(seen.lacks_x, jnp.nan, mean.reshape(data.y.shape))
     residuals = jnp.where(is_missing, jnp.nan, data.y - fitted)
-    found = Details(fitted, residuals, at.weights, at.losses, summary)
+    leaves = zip(objective.model.fitted_x(params), data.x, data.x_sigma or (), strict=False)
+    x = [
+        None if s is None else jnp.where(jnp.isnan(old + s), jnp.nan, new) for new, old, s in leaves
+    ]
+    found = Details(fitted, residuals, at.weights, at.losses, summary, x)
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found)
 
 
@@ -71,6 +76,8 @@ def linearized(problem: Problem, params: Array) -> Local:
     prediction = objective.model(params)
     terms = objective.terms(prediction, params)
     rows = objective.rows(terms, params)[:, : (~objective.is_own).sum()]
+    if problem.data.x_sigma is not None:
+        prediction = Model(problem, objective.model.fitted_x(params))(params)
     mean = objective.loss_rule.response(prediction, objective.family_params(params))
     predictions = (jnp.where(objective.observations.is_used, own, 0) for own in (prediction, mean))
     found = Local(rows, -terms.residual, terms.root, *predictions)

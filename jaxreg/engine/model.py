@@ -75,6 +75,10 @@ class Model:
         """A model that need only agree with this one at `params`, in so many derivatives."""
         return self
 
+    def fitted_x(self, params: Params) -> tuple[Array, ...]:
+        """The estimates of the true x."""
+        return self._x
+
     @functools.cached_property
     def modes(self) -> Modes:
         data = self._problem.data

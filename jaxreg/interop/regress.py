@@ -2,6 +2,7 @@
 
 import sys
 from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -21,6 +22,7 @@ def regress(
     *,
     link: str | None = None,
     by: Any = None,
+    shared: Sequence[str] = (),
     init: dict[str, Any] | None = None,
     progress: bool | None = None,
     **options: Unpack[Options],
@@ -33,6 +35,7 @@ def regress(
         data: a pandas, polars or Arrow table, or a dict of columns.
         link: the scale on which the terms add; by default, the loss's usual one.
         by: a column's name, several, or the labels themselves: one regression for each group.
+        shared: with `by`, the coefficients that all groups have in common.
         **options: those of `fit`. `sigma`, `weights` and `cluster` may be columns' names.
     """
     # These bring in pandas and formulaic, which are slow to import.
@@ -42,6 +45,13 @@ def regress(
     from jaxreg.interop.table import Table
 
     check_link(link)
+    if options.get("x_sigma") is not None:
+        raise ValueError(
+            "x_sigma has no meaning for a formula, whose columns are derived. Use "
+            "jaxreg.fit(jaxreg.models.Linear(), table[columns], y, sigma=..., x_sigma=...)."
+        )
+    if by is None and shared:
+        raise ValueError("shared names what the groups of by have in common, so it needs by.")
     table, caller = Table(data), sys._getframe(1)
     own: Any = dict(options)
     is_wanted = np.ones(table.length, bool)
@@ -69,8 +79,8 @@ def regress(
     if index_of(own.get("noise_cov")) is not None and table.index is not None:
         own["noise_cov"] = own["noise_cov"].loc[table.index, table.index]
     if by is not None:
-        labels = _labels(table, by)
-        return fit_batch(model, model.as_x(encoded), y, init, by=labels, progress=progress, **own)
+        own |= {"by": _labels(table, by), "shared": shared, "progress": progress}
+        return fit_batch(model, model.as_x(encoded), y, init, **own)
     if progress:
         raise ValueError("progress counts the groups of by, so it needs by.")
     return fit(model, model.as_x(encoded), y, init, **own)

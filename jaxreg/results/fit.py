@@ -209,6 +209,14 @@ class Fit:
         return self._flat.by_observation("fitted")
 
     @property
+    def fitted_x(self) -> Any:
+        """With `x_sigma`, the estimates of the true x: a tree like `x`, None for an exact part."""
+        job = self._flat.job
+        if job.request.x_sigma is None:
+            raise ValueError("This fit took x to be exact. Give x_sigma to estimate it.")
+        return job.x_skeleton.filled(self._flat.fitted_x, keep_static=False)
+
+    @property
     def residuals(self) -> Any:
         """`y - fitted`, NaN at a dropped observation."""
         return self._flat.by_observation("residuals")

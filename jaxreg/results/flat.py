@@ -1,7 +1,9 @@
 """A solution as flat vectors over all parameters, which a `Fit` presents as trees."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -184,11 +186,28 @@ class Flat:
         """`fitted` or `residuals`."""
         if self.details is not None:
             return self.if_usable(self.job.as_y(getattr(self.details, name)))
-        rows, params, loss, blur = self._by_dataset()
-        params = np.where(np.isnan(loss)[:, None], np.nan, params)
-        pieces = self.job.details(rows, params, loss, blur)
+        rows, pieces = np.ravel(self.rows), self._usable_details()
         values = self.job.as_observations(rows, ((at, getattr(own, name)) for at, own in pieces))
         return values if self.job.groups is not None else self._batched(values)
+
+    @property
+    def fitted_x(self) -> list[Any]:
+        """For each leaf of x, or None for an exact one."""
+        if self.details is not None:
+            return jax.tree.map(self.if_usable, self.details.x)
+        rows, job = np.ravel(self.rows), self.job
+        is_usable = np.ravel(self.is_usable)
+        pieces = [
+            (at[is_usable[at]], jax.tree.map(itemgetter(is_usable[at]), own.x))
+            for at, own in self._usable_details()
+        ]
+        leaves = enumerate(job.plan.parts[0].problem.data.x_sigma or ())
+        x = [None if sigma is None else job.as_x(rows, pieces, i) for i, sigma in leaves]
+        return x if job.groups is not None else self._batched(x)
+
+    def _usable_details(self) -> Iterator[tuple[np.ndarray, Details]]:
+        rows, params, loss, blur = self._by_dataset()
+        return self.job.details(rows, np.where(np.isnan(loss)[:, None], np.nan, params), loss, blur)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Flat, (self.solution, self.held, self.rows, self.details, self.rival, self.job)

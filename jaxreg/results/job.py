@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -43,9 +43,11 @@ class Job:
         self.joint: Any = None  # with shared parameters, the `Joint` of the whole batch
         logged = request.curve.log_scaled if request.curve else ()
         self.is_log_scaled = plan.parameters.named(logged, "log_scaled")
+        self.x_skeleton = plan.reading.predictors.skeleton
         self.has_sigma, self.is_complex = request.sigma is not None, plan.is_complex
         # Whether the null model has a parameter.
-        self.has_constant = not self.linear or (self.linear.has_intercept and not self.is_fixed[0])
+        is_linear = self.linear and request.x_sigma is None
+        self.has_constant = not is_linear or (request.linear.has_intercept and not self.is_fixed[0])
         self.has_unit_scale = self.has_sigma or self.settings.loss.has_unit_scale
         self.is_scale_known = self.has_unit_scale and self.settings.covariance != "quasi"
 
@@ -80,13 +82,34 @@ class Job:
 
     def as_observations(self, rows: np.ndarray, pieces: Iterable[tuple[Any, Any]]) -> np.ndarray:
         """Values in the shape of y: a row for each dataset, or with `by` a long column."""
-        shape, groups = self.plan.shape, self.groups
         dtype = np.result_type(self.settings.dtype, np.complex64 if self.is_complex else np.float32)
-        whole = np.full(
-            (len(rows), *shape) if groups is None else self.request.y.shape, np.nan, dtype
+        values = ((places, self.as_y(padded)) for places, padded in pieces)
+        return self._unpadded(rows, values, self.plan.shape, dtype)
+
+    def as_x(self, rows: np.ndarray, pieces: Sequence[tuple[Any, Any]], leaf: int) -> np.ndarray:
+        """The same for a leaf of x."""
+        x_axes = self.plan.parts[0].problem.structure.x_axes
+        assert x_axes is not None
+        axis, shape = (
+            x_axes[leaf][0] or 0,
+            list(self.plan.reading.x_feeds(self.plan.shape[0])[leaf].shape),
         )
-        for places, padded in pieces:
-            values = self.as_y(padded)
+        values = ((places, np.moveaxis(own[leaf], axis + 1, 1)) for places, own in pieces)
+        whole = self._unpadded(rows, values, (shape.pop(axis), *shape), self.settings.dtype)
+        first = int(self.groups is None)
+        return np.moveaxis(whole, first, first + axis)
+
+    def _unpadded(
+        self,
+        rows: np.ndarray,
+        pieces: Iterable[tuple[Any, Any]],
+        shape: tuple[int, ...],
+        dtype: Any,
+    ) -> np.ndarray:
+        groups = self.groups
+        leading = (len(rows), shape[0]) if groups is None else (len(groups.codes),)
+        whole = np.full(leading + shape[1:], np.nan, dtype)
+        for places, values in pieces:
             if groups is None:
                 whole[places] = values[:, : shape[0]]
             else:

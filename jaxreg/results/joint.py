@@ -3,41 +3,52 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.precision import precision
-from jaxreg.core.problem import Role, Solution
+from jaxreg.core.problem import Role
 from jaxreg.core.status import Status
-from jaxreg.results.job import Job
+from jaxreg.results.flat import Flat
 
 
 class Joint:
-    """`solution` has one axis of datasets, `rows` their positions, and `blur` is `Flat.blur`.
+    """A dataset that has a loss counts, even if its own parameters have no verified optimum."""
 
-    A dataset that has a loss counts, even if its own parameters have no verified optimum.
-    """
+    def __init__(self, flat: Flat) -> None:
+        self._job = job = flat.job
+        solution = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(flat.shape) :]), flat.solution)
+        counts = np.isfinite(solution.loss) & (solution.status < Status.NOT_FINITE)
+        self._takes_part, self._rows = counts, np.ravel(flat.rows)
+        self._at = solution.params, solution.loss, np.ravel(flat.blur)
+        self.n_obs = int(solution.n_obs.sum(where=counts))
+        self.loss, self.misfit = (a.sum(where=counts) for a in (solution.loss, solution.misfit))
+        roles = flat.errors.roles.reshape(solution.params.shape)
+        is_shared, own = job.is_shared[~job.is_fixed], (~job.is_fixed[job.layout.size :]).sum()
 
-    def __init__(self, job: Job, solution: Solution, rows: np.ndarray, blur: np.ndarray) -> None:
-        assert solution.errors is not None
-        takes_part = np.isfinite(solution.loss) & (solution.status < Status.NOT_FINITE)
-        self._job, self._rows = job, rows[takes_part]
-        self._at = solution.params, solution.loss, blur
-        self._takes_part = takes_part
-        self.n_obs = int(solution.n_obs.sum(where=takes_part))
-        self.loss, self.misfit = (a.sum(where=takes_part) for a in (solution.loss, solution.misfit))
-        roles = solution.errors.roles[takes_part]
-        self.counts, self.at_bound = (
-            np.where(job.is_shared[~job.is_fixed], mask.any(0), mask.sum(0))
-            for mask in (roles <= Role.ENTANGLED, roles == Role.AT_BOUND)
-        )
+        def counted(mask: np.ndarray) -> np.ndarray:
+            times = mask.sum(0, where=counts[:, None])
+            return np.where(is_shared, times > 0, times)
+
+        # For each estimated parameter, the degrees of freedom that it uses up.
+        self.counts = counted(roles <= Role.ENTANGLED)
+        first = len(self.counts) - own
+        self.edf, of_loss = self.counts[:first].sum(), counted(roles >= 0)[first:].sum()
+        self.n_estimated = self.edf + of_loss + (not job.has_unit_scale)
+        self.size = self.edf + of_loss + counted(roles == Role.AT_BOUND)[:first].sum()
+
+    @staticmethod
+    def of(flat: Flat) -> "Joint":
+        return flat.job.joint or Joint(flat)
 
     @functools.cached_property
     def _sums(self) -> dict[str, Any]:
         job, ys, weights = self._job, [np.ones(0)], [np.ones(0)]
+        rows, *at = (array[self._takes_part] for array in (self._rows, *self._at))
         sums = {"rss": 0.0, "deviance": 0.0, "loglik": 0.0}
-        for places, found in job.details(self._rows, *(a[self._takes_part] for a in self._at)):
-            ((problem, _, own),) = job.parts_of(self._rows[places])
+        for places, found in job.details(rows, *at):
+            ((problem, _, own),) = job.parts_of(rows[places])
             is_used = found.weights > 0
             ys.append(problem.data.y.take(own).reshape(is_used.shape)[is_used])
             weights.append(found.weights[is_used])
@@ -62,4 +73,5 @@ class Joint:
 
     @property
     def loglik(self) -> float:
-        return self._sums["loglik"]
+        is_quasi = self._job.settings.loss.has_unit_scale and not self._job.is_scale_known
+        return np.nan if is_quasi else self._sums["loglik"]
