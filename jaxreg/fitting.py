@@ -96,8 +96,10 @@ def _solve(request: Request, progress: bool | None) -> Fit:
     xp, fixed = jnp if request.is_traced else np, plan.parameters.fixed
     held = np.empty((1, 0), request.settings.dtype) if fixed is None else fixed.take(slice(None))
     arrays = solution, xp.broadcast_to(held, (count, held.shape[1])), xp.arange(count), found, rival
-    arrays = jax.tree.map(lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays)
-    flat = Flat(*arrays, Job(request, plan))
+    solution, held, rows, found, rival = jax.tree.map(
+        lambda a: a.reshape(plan.batch_shape + a.shape[1:]), arrays
+    )
+    flat = Flat(solution, held, rows, found, rival, Job(request, plan))
     if request.shared:
         flat.job.joint = Joint(flat)
     return Fit(flat)

@@ -18,9 +18,11 @@ from jax import Array, lax
 
 from jaxreg.core.numerics import choose
 from jaxreg.core.problem import Problem
+from jaxreg.engine.linalg import pairs
 from jaxreg.engine.model import Model, Params
 from jaxreg.engine.observations import Observations
 from jaxreg.tracing.derivatives import push
+from jaxreg.tracing.staging import staged
 
 _MOST_STEPS = 50
 
@@ -86,13 +88,41 @@ class Adjusted(Model):
     def fitted_x(self, params: Params) -> tuple[Array, ...]:
         return self._moved(self._find_foot(params).shift)
 
+    def hessian_terms(self, params: list[Array]) -> list[Array]:
+        """Each observation's part in the loss's packed Hessian.
+
+        By the Schur complement, which needs two orders fewer of the model than autodiff would.
+        """
+        shift = self._find_foot(params).shift
+        root = _curvature_root(*self._expansion(params, shift))
+
+        def cost(params: list[Array]) -> Array:
+            return _cost(self._residuals(params, shift), shift) / 2
+
+        def force(params: list[Array]) -> Vector:
+            return _forward(root, _gradient(self._tangent(params, shift), shift))
+
+        def filled(value: Array | None) -> Array:
+            return 0 * shift[0] if value is None else value
+
+        pulls = [list(map(filled, self.partial(force, params, i))) for i in range(len(params))]
+        entries = (
+            filled(self.second(cost, params, i, j)) - _dot(pulls[i], pulls[j])
+            for i, j in pairs(len(params))
+        )
+        counts = self._seen.weighted(1 / jnp.where(self._precision > 0, self._precision, 1)) ** 2
+        counts = functools.reduce(jnp.maximum, self._of_y(counts))
+        return [
+            jnp.where(counts > 0, counts * own, 0).reshape(-1, own.shape[-1]) for own in entries
+        ]
+
     def _find_foot(self, params: Params) -> Foot:
         """Newton's method for all observations at once, each with its own step halving."""
         still, params = jax.tree.map(lax.stop_gradient, (self._problem, list(params)))
         model = Adjusted(still, self._seen.map(lax.stop_gradient))
         eps = float(jnp.finfo(still.data.y.dtype).eps)
         # The step that is within this is still taken, which squares the error.
-        tol = jnp.clip(still.limits.tol, eps**0.45, 1e-3)
+        tol = jnp.clip(still.limits.tol, eps**0.28, 1e-3)
         grain = [
             4 * eps * abs(x) / jnp.where(sigma > 0, sigma, jnp.inf)
             for x, sigma in zip(model._of_x(model._x), model._sigmas, strict=True)
@@ -118,28 +148,29 @@ class Adjusted(Model):
         zeros = [zero] * len(grain)
         _, (shift, _), step, share, _ = lax.while_loop(
             lambda state: state[-1] & (state[0] < _MOST_STEPS),
-            advance,
+            functools.partial(staged, advance),
             (0, (zeros, zero + jnp.inf), zeros, zero + 1, True),
         )
         is_smooth = ~is_long(step, shift)
         step = [jnp.where(is_smooth & (own == own), own, 0) for own in step]
         return Foot([own + move for own, move in zip(shift, step, strict=True)], is_smooth)
 
-    def _tangent(self, params: Params, shift: Vector) -> _Tangent:
-        def residuals(shift: Vector) -> Vector:
-            prediction = Model(self._problem, self._moved(shift))(params)
-            gap = jnp.where(self._seen.is_used, prediction - self._seen.y, 0)
-            return self._of_y(gap * self._precision)
+    def _residuals(self, params: Params, shift: Vector) -> Vector:
+        prediction = Model(self._problem, self._moved(shift))(params)
+        gap = jnp.where(self._seen.is_used, prediction - self._seen.y, 0)
+        return self._of_y(gap * self._precision)
 
-        pairs = [_partial(residuals, shift, i) for i in range(len(shift))]
-        return _Tangent(pairs[0][0], _finite([slopes for _, slopes in pairs]))
+    def _tangent(self, params: Params, shift: Vector) -> _Tangent:
+        residuals_at = functools.partial(self._residuals, params)
+        found = [_partial(residuals_at, shift, i) for i in range(len(shift))]
+        return _Tangent(found[0][0], _finite([slopes for _, slopes in found]))
 
     def _expansion(self, params: Params, shift: Vector) -> tuple[_Tangent, Matrix]:
         """The tangent, and what the curve's bending adds to the Hessian of the distance."""
         tangent_at = functools.partial(self._tangent, params)
-        pairs = [_partial(tangent_at, shift, i) for i in range(len(shift))]
-        tangent = pairs[0][0]
-        bends = [[_dot(tangent.residuals, own) for own in change.slopes] for _, change in pairs]
+        found = [_partial(tangent_at, shift, i) for i in range(len(shift))]
+        tangent = found[0][0]
+        bends = [[_dot(tangent.residuals, own) for own in change.slopes] for _, change in found]
         return tangent, _finite(bends)
 
     def _moved(self, shift: Vector) -> tuple[Array, ...]:
@@ -207,8 +238,8 @@ def _cost(residuals: Vector, shift: Vector) -> Array:
 
 
 def _gradient(tangent: _Tangent, shift: Vector) -> Vector:
-    pairs = zip(shift, tangent.slopes, strict=True)
-    return [own + _dot(slopes, tangent.residuals) for own, slopes in pairs]
+    parts = zip(shift, tangent.slopes, strict=True)
+    return [own + _dot(slopes, tangent.residuals) for own, slopes in parts]
 
 
 def _identity_plus(rows: Sequence[Sequence[Array]]) -> Matrix:

@@ -132,6 +132,11 @@ def eigen(matrix: Array) -> tuple[Array, Array]:
     return values.T, vectors.T
 
 
+def pairs(size: int) -> list[tuple[int, int]]:
+    """The entries of a lower triangle, in packed order."""
+    return [(i, j) for i in range(size) for j in range(i + 1)]
+
+
 def diagonal(matrix: Array) -> Array:
     return total(jnp.where(jnp.eye(len(matrix), dtype=bool)[..., None], matrix, 0))
 

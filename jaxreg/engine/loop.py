@@ -165,4 +165,6 @@ def _has_arrived(
     # Only the part of the rounding errors that lies along the Jacobian moves the estimate.
     share = jnp.minimum(len(here.params) / objective.n_obs, 1)
     is_at_floor = inspection.decrement <= share * objective.rounding(here)
+    if objective.inspection_period == 1:  # with many observations, the parameters round first
+        is_at_floor |= total((inspection.step * here.scale) ** 2) <= objective.rounding(here)
     return is_at_floor | (is_within & has_settled(objective, here, inspection.step, steps))

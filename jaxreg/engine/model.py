@@ -117,3 +117,8 @@ class Model:
 
         mends = is_singular(self._problem.programs.model)
         return push_sparse(of_one, params[i], jnp.ones_like(params[i]), mends=mends)
+
+    def second(
+        self, function: Callable[[list[Array]], Any], params: list[Array], i: int, j: int
+    ) -> Any:
+        return self.partial(lambda own: self.partial(function, own, i), params, j)

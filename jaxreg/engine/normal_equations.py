@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxreg.core.numerics import UNROLL, inverse_or_zero, product, total
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
-from jaxreg.engine.linalg import column_sums, eliminate, inverse_root
+from jaxreg.engine.adjusted import Adjusted
+from jaxreg.engine.linalg import column_sums, eliminate, inverse_root, pairs
 from jaxreg.engine.objective import Inspection, Objective, model_of
 from jaxreg.tracing.staging import staged
 
@@ -64,7 +65,7 @@ class NormalEquations(Objective):
         if linearized or not self.model.modes.second:
             return super().hessian(here, basis, linearized=linearized)
         packed = self._by_groups(NormalEquations._hessian_sums, here.params)
-        if self.loss_rule.is_least_squares:
+        if self.loss_rule.is_least_squares and not isinstance(self.model, Adjusted):
             packed += here.curvature[: len(packed)]
         return product(jnp.swapaxes(basis, 0, 1), product(packed[_packing(len(basis))], basis))
 
@@ -108,7 +109,7 @@ class NormalEquations(Objective):
         columns = [jnp.where(is_used, terms.root * (0 if s is None else s), 0) for s in slopes]
         values = [] if self.loss_rule.is_least_squares else [terms.value]
         columns, values = lax.optimization_barrier(([*columns, terms.residual], values))
-        return column_sums([columns[i] * columns[j] for i, j in _pairs(len(columns))] + values)
+        return column_sums([columns[i] * columns[j] for i, j in pairs(len(columns))] + values)
 
     def _design_sums(self, params: list[Array]) -> Array:
         """The same for a linear model, whose Jacobian is at hand and need not be stored again."""
@@ -121,12 +122,14 @@ class NormalEquations(Objective):
         )
         slopes = (self.model.partial(self.model, params, i) for i in range(len(params)))
         columns = [0 if own is None else own for own in slopes]
-        gram = [weight * columns[i] * columns[j] for i, j in _pairs(len(params))]
+        gram = [weight * columns[i] * columns[j] for i, j in pairs(len(params))]
         return column_sums([*gram, *(slope * column for column in columns), squares, value])
 
     def _hessian_sums(self, params: list[Array]) -> Array:
-        """The packed Hessian; for least squares, only what it adds to the Gram matrix."""
-        model = self.model.around(params, 2)
+        """The packed Hessian; for least squares in y, only what it adds to the Gram matrix."""
+        model = self.model
+        if isinstance(model, Adjusted):
+            return column_sums(lax.optimization_barrier(model.hessian_terms(params)))
         terms = self.terms(model(params), params)
 
         def curved(params: list[Array]) -> Array:
@@ -135,12 +138,11 @@ class NormalEquations(Objective):
             return self.values(model(params), params)
 
         def second(i: int, j: int) -> Array | None:
-            partial = model.partial
-            entry = partial(lambda own: partial(curved, own, i), params, j)
+            entry = model.second(curved, params, i, j)
             return None if entry is None else jnp.where(self.observations.is_used, entry, 0)
 
         # Most of a model's second derivatives are zero by its form, and come back as None.
-        entries = [second(i, j) for i, j in _pairs(len(params))]
+        entries = [second(i, j) for i, j in pairs(len(params))]
         present = lax.optimization_barrier([entry for entry in entries if entry is not None])
         sums = iter(column_sums(present) if present else ())
         return jnp.stack([0 * params[0] if entry is None else next(sums) for entry in entries])
@@ -164,7 +166,7 @@ class NormalEquations(Objective):
         return Move(-eliminate(work, self._least_pivot(here, is_free))[0][:, 0])
 
     def curvature_along(self, here: Quadratic, step: Array) -> Array:
-        entries = zip(_pairs(len(step)), here.curvature, strict=False)
+        entries = zip(pairs(len(step)), here.curvature, strict=False)
         terms = [(1 + (i != j)) * step[i] * step[j] * entry for (i, j), entry in entries]
         return sum(terms[1:], terms[0])
 
@@ -174,11 +176,6 @@ class NormalEquations(Objective):
 
     def basis(self, here: Quadratic, is_free: Array) -> tuple[Array, Array]:
         return inverse_root(self._matrix(here), self._least_pivot(here, is_free))
-
-
-def _pairs(size: int) -> list[tuple[int, int]]:
-    """The entries of a lower triangle, in packed order."""
-    return [(i, j) for i in range(size) for j in range(i + 1)]
 
 
 def _packing(size: int) -> np.ndarray:

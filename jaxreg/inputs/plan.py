@@ -47,7 +47,7 @@ class Plan:
             read=read_parameter,
             batch_shape=self.batch_shape,
             dtype=self._dtype,
-            offered=request.curve and Offered(request.init, request.curve.bounds),
+            offered=Offered(request.init, request.curve.bounds) if request.curve else None,
         )
         self.is_shared = self._shared()
         self._optimizer = keyed_optimizer(request.settings.optimizer, self.parameters, self._dtype)

@@ -56,10 +56,10 @@ class Joint:
             sums["deviance"] += found.summary.deviance.sum()
             sums["loglik"] += found.summary.log_scale.sum()
         with precision(np.float64):
-            columns = (jnp.asarray(np.concatenate(own)) for own in (ys, weights))
+            y, shares = (jnp.asarray(np.concatenate(own)) for own in (ys, weights))
             total = jnp.asarray(self.loss, float)
             sums["loglik"] += float(
-                job.request.loss.log_likelihood(total, *columns, job.has_unit_scale)
+                job.request.loss.log_likelihood(total, y, shares, job.has_unit_scale)
             )
         return sums
 
