@@ -9,17 +9,16 @@ import numpy as np
 
 from jaxreg.core.precision import precision
 from jaxreg.core.problem import Role
-from jaxreg.core.status import Status
 from jaxreg.results.flat import Flat
 
 
 class Joint:
-    """A dataset that has a loss counts, even if its own parameters have no verified optimum."""
+    """Of the datasets that have estimates."""
 
     def __init__(self, flat: Flat) -> None:
         self._job = job = flat.job
         solution = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(flat.shape) :]), flat.solution)
-        counts = np.isfinite(solution.loss) & (solution.status < Status.NOT_FINITE)
+        counts = np.ravel(flat.is_usable)
         self._takes_part, self._rows = counts, np.ravel(flat.rows)
         self._at = solution.params, solution.loss, np.ravel(flat.blur)
         self.n_obs = int(solution.n_obs.sum(where=counts))

@@ -5,6 +5,7 @@ leaves a small problem in the shared ones, whose curvature is the Schur compleme
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,11 +46,11 @@ def solve_shared(
         if datasets.count > 4 * _PILOT or len(origins) > 1:
             rows = np.sort(np.random.default_rng(0).permutation(datasets.count)[:_PILOT])
             pilot, its = datasets.subset(rows), starts[rows]
-            ends = [_descend(Point(pilot, row, its), its, row, bounds, 0) for row in origins]
+            ends = [_descend(Point.at(pilot, row, its), its, row, bounds, 0) for row in origins]
             best = min(range(len(ends)), key=lambda i: _rank(ends[i]))
             if ends[best].status == Status.CONVERGED:
                 origin, shared, steps = origins[best], ends[best].point.shared, ends[best].steps
-        ending = _descend(Point(datasets, shared, starts), starts, origin, bounds, steps)
+        ending = _descend(Point.at(datasets, shared, starts), starts, origin, bounds, steps)
         return _solution(ending, bounds, np.argsort(np.argsort(is_shared, kind="stable")))
 
 
@@ -125,6 +126,10 @@ def _descend(
     damping, idle, scale, local = 1e-4, 0, 0 * origin, _Quadratic(here, bounds)
     first_reach = here.sums.reach
     while True:
+        # Far off, a dataset may fail only for the shared values. Near, its noise would hide them.
+        if not here.is_strict and (idle > 2 or local.is_within(1) or steps >= limits.max_iter):
+            here, idle = replace(here, is_strict=True), 0
+            local = _Quadratic(here, bounds)
         travelled = abs(here.shared - origin)
         is_settled = abs(local.newton) * steps < 0.03 * travelled
         is_done = local.is_within(limits.tol) and (is_settled | (local.newton == 0)).all()
@@ -158,10 +163,11 @@ def _descend(
 
 def _gain(here: Point, trial: Point) -> float:
     """The fall in loss. Below what the loss resolves, the two gradients still show it."""
-    if (here.takes_part & ~trial.takes_part).any():
+    is_lost = here.takes_part & ~trial.takes_part
+    if is_lost.sum() > (0.4 * here.takes_part.sum() if here.is_strict else 0):
         return -np.inf
-    direct = here.summed(here.each.loss - trial.each.loss)
-    slopes = here.sums.gradient + here.summed(trial.each.gradient)
+    direct = here.summed(np.where(is_lost, 0, here.each.loss - trial.each.loss))
+    slopes = here.summed(np.where(is_lost[:, None], 0, here.each.gradient + trial.each.gradient))
     by_slopes = slopes @ (here.shared - trial.shared) / 2
     sums = here.sums
     blur = 16 * (here.eps * abs(sums.loss) + np.sqrt(here.rounding * sums.misfit) + here.rounding)
@@ -173,7 +179,7 @@ def _solution(ending: Ending, bounds: tuple[np.ndarray, ...], places: np.ndarray
     """`places` takes the parameters back to the user's order."""
     point, each = ending.point, ending.point.each
     status = np.where(point.status == Status.CONVERGED, ending.status, point.status)
-    is_left_out = ~point.takes_part & (point.status < Status.NOT_FINITE)
+    is_left_out = ~point.takes_part & (point.status == Status.CONVERGED)
     status = np.where(is_left_out, Status.NOT_FINITE, status)
     status = np.where(
         each.is_bad, Status.BAD_DATA, np.where(each.n_obs > 0, status, Status.NO_DATA)
@@ -183,5 +189,5 @@ def _solution(ending: Ending, bounds: tuple[np.ndarray, ...], places: np.ndarray
         stderr=stderr[:, places], basis=basis[:, places][..., places], roles=roles[:, places]
     )
     steps = np.full(len(status), ending.steps, np.int32)
-    figures = each.n_obs, each.loss, each.misfit, each.size
+    figures = each.n_obs, np.where(point.takes_part, each.loss, np.nan), each.misfit, each.size
     return Solution(point.params[:, places], status.astype(np.int8), steps, *figures, errors)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -112,15 +112,34 @@ class Sums(NamedTuple):
     reach: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
 class Point:
-    def __init__(self, datasets: Datasets, shared: np.ndarray, starts: np.ndarray) -> None:
-        self.datasets, self.shared = datasets, shared.astype(starts.dtype)
-        own, self.status = datasets.solve_own(self.shared, starts)
-        self.params = np.hstack([own, np.tile(self.shared, (len(own), 1))])
-        self.each: Reduced = datasets.pass_over(Reduction(datasets.own), self.params)
-        self.takes_part = np.isfinite(self.each.loss)
-        self.sums = Sums(*(self.summed(getattr(self.each, name)) for name in Sums._fields))
-        self.eps = float(np.finfo(starts.dtype).eps)
+    datasets: Datasets
+    shared: np.ndarray
+    params: np.ndarray
+    status: np.ndarray
+    each: Reduced
+    is_strict: bool = False  # whether a dataset needs a verified optimum to take part
+
+    @staticmethod
+    def at(datasets: Datasets, shared: np.ndarray, starts: np.ndarray) -> "Point":
+        shared = shared.astype(starts.dtype)
+        own, status = datasets.solve_own(shared, starts)
+        params = np.hstack([own, np.tile(shared, (len(own), 1))])
+        each = datasets.pass_over(Reduction(datasets.own), params)
+        return Point(datasets, shared, params, status, each)
+
+    @functools.cached_property
+    def takes_part(self) -> np.ndarray:
+        return np.isfinite(self.each.loss) & ((self.status == 0) | (not self.is_strict))
+
+    @functools.cached_property
+    def sums(self) -> Sums:
+        return Sums(*(self.summed(getattr(self.each, name)) for name in Sums._fields))
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.shared.dtype).eps)
 
     def summed(self, values: np.ndarray) -> Any:
         mask = self.takes_part.reshape(-1, *[1] * (values.ndim - 1))
@@ -165,7 +184,14 @@ class Point:
         ahead = self.params[:, :own] + self.each.basis[:, :own, own:] @ (shared - self.shared)
         is_warm = (self.status == Status.CONVERGED)[:, None] & np.isfinite(ahead)
         starts = np.where(is_warm, ahead, first_starts).astype(self.shared.dtype)
-        return Point(self.datasets, shared, starts)
+        if not self.is_strict:
+            return Point.at(self.datasets, shared, starts)
+        # Whoever has left stays out, or the set of datasets might never settle.
+        point = Point.at(self.datasets, shared, np.where(self.takes_part[:, None], starts, np.nan))
+        status = np.where(self.takes_part, point.status, self.status)
+        params = np.where(self.takes_part[:, None], point.params, self.params)
+        each = point.each._replace(is_bad=self.each.is_bad)
+        return replace(point, status=status, params=params, each=each, is_strict=True)
 
 
 _orthogonalize = jax.jit(orthogonalize)
