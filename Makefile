@@ -34,6 +34,7 @@ lint: .venv-test/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m experiments.benchmark
 	.venv-bench/bin/python -m experiments.regression
+	.venv-bench/bin/python -m experiments.joint
 
 .venv-demo/ready: INSTALL = .
 .venv-test/ready: INSTALL = '.[test,lint]'

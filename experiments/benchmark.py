@@ -6,14 +6,12 @@ Everything is float64, from NumPy arrays to NumPy estimates and standard errors.
 import argparse
 import os
 import platform
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from experiments import peers, reference, workloads
+from experiments import peers, reference, timing, workloads
 from experiments.compiled_lm import compiled
 
 
@@ -25,19 +23,9 @@ class Timing(NamedTuple):
 
 
 def side_by_side(fitters: list[peers.Fitter], rounds: int) -> list[Timing]:
-    """The fitters take turns, so that a drift in the machine's speed touches all alike."""
-
-    def timed(fitter: Callable[[], Any]) -> tuple[float, Any]:
-        time.sleep(0.05)  # the last fitter's idle threads stop spinning
-        began = time.perf_counter()
-        found = fitter()
-        return time.perf_counter() - began, found
-
-    first = list(map(timed, fitters))
-    warm = np.median([[timed(fitter)[0] for fitter in fitters] for _ in range(rounds)], 0)
     return [
-        Timing(len(found[0]) / seconds, cold - seconds, *found)
-        for (cold, found), seconds in zip(first, warm, strict=True)
+        Timing(len(found[0]) / seconds, compile_seconds, *found)
+        for seconds, compile_seconds, found in timing.side_by_side(fitters, rounds)
     ]
 
 
@@ -50,7 +38,7 @@ def measure(workload: workloads.Workload, rounds: int, with_slow_peers: bool) ->
     is_converged = np.isfinite(own.params).all(1)
     with np.errstate(all="ignore"):
         is_apart = (abs(own.params - numba.params) > 0.02 * own.stderr).any(1)
-    own_loss, numba_loss = (peers.deviance(workload, timing.params) for timing in (own, numba))
+    own_loss, numba_loss = (peers.deviance(workload, fitter.params) for fitter in (own, numba))
     row = {
         "fits/s": f"{own.rate:,.0f}",
         "compile s": f"{own.compile_seconds:.1f}",
