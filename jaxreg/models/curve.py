@@ -1,10 +1,9 @@
 """The base of curves that find their own start, and what their formulas share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.core.curve import SelfStarting
@@ -55,36 +54,3 @@ def as_array(model: Any, params: Any, x: Any) -> Any:
 def logarithm(x: Any) -> Any:
     xp = namespace(x)
     return xp.where(x == 0, _LOG_OF_ZERO, xp.log(xp.where(x == 0, 1, x)))
-
-
-def mapped(function: Callable[..., Any], like: Any, *trees: Any) -> Any:
-    """`jax.tree.map` over `trees`, with the names in the order of `like` and not sorted."""
-    if type(like) is dict:
-        return {key: mapped(function, like[key], *(tree[key] for tree in trees)) for key in like}
-    if type(like) is list:
-        return [mapped(function, *items) for items in zip(like, *trees, strict=True)]
-    return jax.tree.map(function, *trees)
-
-
-def where(condition: Any, yes: Any, no: Any) -> Any:
-    return mapped(lambda a, b: namespace(condition, a, b).where(condition, a, b), no, yes, no)
-
-
-def contenders(starts: Sequence[Any], misfits: Sequence[Any], ratio: float) -> Iterator[Any]:
-    """Each start, or the best if it is `ratio` times worse: a repeated start is not fitted."""
-    best, least = starts[0], misfits[0]
-    for start, misfit in zip(starts[1:], misfits[1:], strict=True):
-        best, least = where(misfit < least, start, best), jnp.fmin(misfit, least)
-    for start, misfit in zip(starts, misfits, strict=True):
-        yield where(misfit <= ratio * least, start, best)
-
-
-def in_order(items: Sequence[Params], key: Callable[[Params], Any]) -> list[Params]:
-    """A stable sort by exchanges, which runs along the lanes as a library's sort would not."""
-    items = list(items)
-    for end in reversed(range(len(items))):
-        for i in range(end):
-            left, right = items[i : i + 2]
-            is_wrong = key(left) > key(right)
-            items[i : i + 2] = where(is_wrong, right, left), where(is_wrong, left, right)
-    return items

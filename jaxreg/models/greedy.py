@@ -1,25 +1,37 @@
 """The starts of a sum: one part after another, each fitted to what the others cannot explain."""
 
+import itertools
 import operator
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.models.curve import Known, Params, contenders, mapped
+from jaxreg.models.curve import Known, Params
 from jaxreg.models.peaks import Peak
 from jaxreg.models.sample import Sample, flat
 from jaxreg.models.separable import Separable
+from jaxreg.models.trees import contenders, mapped, stacked
 
 Placed = dict[int, Any]  # the parameters of the parts found so far, by position
 Entry = tuple[int, str, tuple[int, ...]]  # a part's position, a key, and an index into its array
-V = os.environ.get("V", "")
+
+# On a baseline, a dip between two peaks can explain more than either. So peaks are sought in
+# several ways: the sign of all but the last, that of the last, and a limit on their widths.
+_WAYS = ((1, 1, np.inf), (-1, -1, np.inf), (1, -1, 0.1), (-1, 1, 0.1))
+# A peak that covers two leaves little to find the second by, so it is also split. These are the
+# shift and the width of each piece, in half widths of the whole.
+_SPLITS = (
+    ((-0.5, 0.6), (0.5, 0.6)),
+    ((-0.6, 0.5), (0.15, 0.9)),
+    ((0.6, 0.5), (-0.15, 0.9)),
+    ((0.0, 0.4), (0.0, 1.2)),
+)
 
 
 @dataclass(frozen=True)
@@ -31,110 +43,125 @@ class Search:
     known: Sequence[Known]  # for each part
 
     def starts(self) -> Iterator[list[Any]]:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(self.x)]
         baseline = {
-            i: self._given(i, jax.tree.map(lambda a: jnp.asarray(a, self.y.dtype), zeros))
+            i: self._given(i, part.zeros(shapes))
             for i, part in enumerate(self.parts)
             if isinstance(part, LinearModel)
-            for zeros in [part.zeros([np.shape(leaf) for leaf in jax.tree.leaves(self.x)])]
         }
-        peaks = [i for i, part in enumerate(self.parts) if isinstance(part, Peak)]
-        curves = [i for i in range(len(self.parts)) if i not in baseline]
-        # What is known of a part claims its feature before another part can.
-        order = sorted(curves, key=lambda i: (i in peaks, -len(self.known[i])))
-        first = self._built(baseline, [i for i in order if i not in peaks])
-        peaks = [i for i in order if i in peaks]
-        if len(peaks) < 2:
-            found = [self._settled(self._built(first, [*peaks, *order[:-1]]))]
-        else:
-            found = self._with_peaks(first, peaks, order)
-        if any(self.parts[i] != self.parts[order[0]] for i in order):
-            found.append(self._settled(self._built(baseline, [*order[::-1], *order[:0:-1]])))
-        misfits = [(self.weights * self._residuals(own) ** 2).sum() for own in found]
-        starts = [[own[i] for i in range(len(self.parts))] for own in found]
-        return contenders(starts, misfits, float(os.environ.get("K", 3)))
+        # A part of which something is known claims its feature before another can.
+        curves = sorted({*range(len(self.parts))} - {*baseline}, key=lambda i: -len(self.known[i]))
+        peaks = [i for i in curves if isinstance(self.parts[i], Peak)]
+        others = [i for i in curves if i not in peaks]
+        order, first = others + peaks, self._built(baseline, others)
+        # Those that were placed before the last was there are placed again.
+        found = self._with_peaks(first, peaks, order) if peaks else [self._built(first, order[:-1])]
+        if others and any(self.parts[i] != self.parts[order[0]] for i in order):
+            found.append(self._built(baseline, order[::-1] + order[:0:-1]))
+        # One at a time, which keeps a tile of datasets in cache and compiles once.
+        rows, misfits = lax.map(self._judged, stacked(found + self._exchanged(found, peaks)))
+        like = first | {i: self.parts[i].template() for i in peaks}  # JAX has sorted the names
+        starts = [mapped(jnp.asarray, like[i], rows[i]) for i in range(len(self.parts))]
+        return contenders(starts, misfits, ratio=4, most=8)
 
     def _with_peaks(self, first: Placed, peaks: list[int], order: list[int]) -> list[Placed]:
-        """Several ways, since a dip between two peaks can explain more than either of them."""
-        ways = np.array(eval(os.environ.get("W", "[(1,1,9),(-1,-1,9),(1,-1,.1),(-1,1,.1)]")), self.y.dtype)
-
-        def one_way(way: Array) -> list[Placed]:
+        def one_way(way: Array) -> tuple[Placed, Placed]:
             wishes = {i: {"sign": way[int(i == peaks[-1])], "widest": way[2]} for i in peaks}
             fewer = self._built(first, peaks[:-1], wishes)
-            whole = self._built(fewer, [peaks[-1], *order[:-1]], wishes)
-            splits = (self._split(fewer, i, peaks[-1]) for i in peaks[:-1])
-            return [self._settled(own) for own in (whole, *splits)]
+            return self._built(fewer, order[-1:] + order[:-1], wishes), fewer
 
-        whole, *splits = jax.vmap(one_way)(ways)
-        like = first | {i: self.parts[i].template() for i in peaks}
-        picks = [(whole, k) for k in range(len(ways))] + [(own, k) for own in splits for k in (0, 1)]
-        return [mapped(operator.itemgetter(k), like, own) for own, k in picks]
+        ways = np.array(_WAYS[: 2 * len(peaks)], self.y.dtype)
+        whole, fewer = (
+            [jax.tree.map(operator.itemgetter(k), rows) for k in range(len(ways))]
+            for rows in lax.map(one_way, ways)
+        )
+        return whole + [
+            own | {i: self._like(own, i, i, *old), peaks[-1]: self._like(own, i, peaks[-1], *new)}
+            for own, i, (old, new) in itertools.product(fewer[:2], peaks[:-1], _SPLITS)
+        ]
 
-    def _built(self, placed: Placed, order: Sequence[int], wishes: Any = None) -> Placed:
+    def _exchanged(self, found: list[Placed], peaks: list[int]) -> list[Placed]:
+        """Peaks that differ in kind, each in the other's place."""
+        return [
+            own | {i: self._like(own, j, i), j: self._like(own, i, j)}
+            for i, j in itertools.combinations(peaks, 2)
+            if self.parts[i] != self.parts[j] or self.known[i] or self.known[j]
+            for own in found
+        ]
+
+    def _like(self, placed: Placed, old: int, new: int, shift: float = 0, scale: float = 1) -> Any:
+        """Peak `new`, modelled on peak `old`."""
+        width = self.parts[old].half_width(placed[old])
+        shape = self.parts[new].shaped(placed[old]["center"] + shift * width, scale * width)
+        return self._given(new, {"height": placed[old]["height"]} | shape)
+
+    def _built(self, placed: Placed, order: list[int], wishes: Mapping[int, Any] = {}) -> Placed:
         for i in order:
-            placed = self._with(placed, i, (wishes or {}).get(i, {}))
+            placed = placed | {i: self._place(placed, i, wishes.get(i, {}))}
         return placed
 
-    def _with(self, placed: Placed, i: int, wish: Params) -> Placed:
-        part, others = self.parts[i], {j: own for j, own in placed.items() if j != i}
+    def _place(self, placed: Placed, i: int, wish: Params) -> Any:
+        part = self.parts[i]
         if not isinstance(part, Separable):
-            placed = self._settled(placed)
-            rest = self._residuals({j: placed[j] for j in others})
+            others = {j: own for j, own in self._settled(placed).items() if j != i}
+            rest = self._left(others).y.reshape(self.y.shape)
             found = part.start_given(self.x, rest, self.weights, self.known[i])
-            return placed | {i: next(found) if isinstance(found, Iterator) else found}
+            found = next(found) if isinstance(found, Iterator) else found
+            return mapped(lambda leaf: jnp.asarray(leaf, self.y.dtype), found, found)
+        others = {j: own for j, own in placed.items() if j != i}
+        sample = part.sample(self.x, self.y, self.weights)._replace(y=self._left(others).y, **wish)
         # With all their derivatives, the others make up for being a little out of place.
-        slopes = [self._slope(others, entry) for entry in self._free(others, only_linear=False)]
-        sample = part.sample(self.x, self._residuals(others), self.weights).beside(slopes)
-        return others | {i: part.best_for(sample._replace(**wish), self.known[i])}
-
-    def _split(self, placed: Placed, old: int, new: int) -> Placed:
-        """Two peaks for one, since a peak that covers two leaves little to find the second by."""
-        center, width = placed[old]["center"], self.parts[old].half_width(placed[old])
-        height = {"height": placed[old]["height"]}
-        return placed | {
-            i: self._given(i, height | self.parts[i].shaped(center + side * width, 0.6 * width))
-            for i, side in zip(sorted([old, new]), (-0.5, 0.5), strict=True)
-        }
+        slopes = self._slopes(others, only_linear=False)
+        return part.best_for(sample.beside(list(slopes.values())), self.known[i])
 
     def _settled(self, placed: Placed) -> Placed:
         """With the linear parameters of all parts solved together."""
-        entries = list(self._free(placed, only_linear=True))
-        if not entries:
-            return placed
-        residuals = self._residuals(placed).ravel()
-        columns = [self._slope(placed, entry) for entry in entries]
-        steps = Sample(self.x, residuals, self.weights.ravel()).regress(columns)
-        for entry, step in zip(entries, steps, strict=True):
-            placed = placed | {entry[0]: _moved(placed, entry, step)}
+        if slopes := self._slopes(placed, only_linear=True):
+            steps = self._left(placed).regress(list(slopes.values()))
+            for entry, step in zip(slopes, steps, strict=True):
+                placed = placed | {entry[0]: _moved(placed, entry, step)}
         return placed
 
-    def _residuals(self, placed: Placed) -> Array:
+    def _judged(self, placed: Placed) -> tuple[Placed, Array]:
+        """With the misfit that a step in all parameters would leave, which foretells the fit's."""
+        placed = self._settled(placed)
+        slopes = self._slopes(placed, only_linear=False)
+        return placed, self._left(placed).beside(list(slopes.values())).misfit(0)
+
+    def _left(self, placed: Placed) -> Sample:
         values = (flat(self.parts[i](own, self.x), self.y) for i, own in placed.items())
-        return self.y - sum(value.reshape(self.y.shape) for value in values)
+        return Sample(self.x, self.y.ravel() - sum(values), self.weights.ravel())
 
-    def _free(self, placed: Placed, *, only_linear: bool) -> Iterator[Entry]:
-        for i, params in placed.items():
-            part = self.parts[i]
-            for key, value in params.items() if isinstance(params, dict) else ():
-                is_linear = isinstance(part, LinearModel) or key in getattr(part, "linear", ())
-                if isinstance(value, Array) and (is_linear or not only_linear):
-                    indices = np.ndindex(value.shape)
-                    yield from ((i, key, at) for at in indices if _name(key, at) not in self.known[i])
+    def _slopes(self, placed: Placed, *, only_linear: bool) -> dict[Entry, Array]:
+        """The derivatives of the sum, in the entries that are not known."""
 
-    def _slope(self, placed: Placed, entry: Entry) -> Array:
-        def curve(step: Array) -> Array:
-            return flat(self.parts[entry[0]](_moved(placed, entry, step), self.x), self.y)
+        def slope(entry: Entry) -> Array:
+            def curve(step: Array) -> Array:
+                return flat(self.parts[entry[0]](_moved(placed, entry, step), self.x), self.y)
 
-        zero = jnp.zeros((), self.y.dtype)
-        return jax.jvp(curve, (zero,), (zero + 1,))[1]
+            zero = jnp.zeros((), self.y.dtype)
+            return jax.jvp(curve, (zero,), (zero + 1,))[1]
+
+        def is_linear(part: Any, key: str) -> bool:
+            return isinstance(part, LinearModel) or key in getattr(part, "linear", ())
+
+        return {
+            (i, key, at): slope((i, key, at))
+            for i, params in placed.items()
+            for key, value in (params.items() if isinstance(params, dict) else ())
+            if isinstance(value, Array) and (not only_linear or is_linear(self.parts[i], key))
+            for at in np.ndindex(value.shape)
+            if _name(key, at) not in self.known[i]
+        }
 
     def _given(self, i: int, params: Params) -> Params:
         """`params` with what is known of them."""
 
         def given(key: str, value: Array) -> Array:
-            entries = [self.known[i].get(_name(key, at), value[at]) for at in np.ndindex(value.shape)]
-            return jnp.asarray(entries, value.dtype).reshape(value.shape)
+            own = [self.known[i].get(_name(key, at), value[at]) for at in np.ndindex(value.shape)]
+            return jnp.asarray(own, value.dtype).reshape(value.shape)
 
-        return {key: given(key, value) for key, value in params.items()}
+        return {key: given(key, jnp.asarray(value, self.y.dtype)) for key, value in params.items()}
 
 
 def _moved(placed: Placed, entry: Entry, step: Array) -> Params:

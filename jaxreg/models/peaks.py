@@ -28,11 +28,10 @@ class Peak(Separable):
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         low, span = extent(sample.x)
         # Beside a baseline or other peaks, the largest residual is a poorer guide.
-        counts = (4, 8, 16) if sample.basis is None else (4, 6, 9, 13, 19, 28, 42, 63)
-        share = 1.0 if sample.basis is None else 1.3
-        counts = tuple(count for count in counts if count <= max(len(sample.y), 4))
+        levels = [4, 8, 16] if sample.basis is None else [4, 6, 9, 13, 19, 28, 42]
+        counts = [count for count in levels if count <= max(len(sample.y), 4)]
         centers = np.concatenate([np.linspace(0, 1, count + 1) for count in counts])
-        widths = np.concatenate([np.full(count + 1, share / count) for count in counts])
+        widths = np.concatenate([np.full(count + 1, 1.2 / count) for count in counts])
         yield self.shaped(low + span * centers, span * widths)
         center = known.get("center", sample.x[_extreme(sample, sample.y)])
         yield self.shaped(center, _ladder(abs(sample.x - center), span / 6, len(sample.y)))
@@ -44,8 +43,10 @@ class Peak(Separable):
         is_narrow = self.half_width(found) <= sample.widest * extent(sample.x)[1]
         return (found["height"] * sample.sign >= 0) & is_narrow
 
-    def half_width(self, params: Params) -> Array:
-        return sum(abs(params[name]) / unit for name, unit in self.widths.items()) / len(self.widths)
+    def half_width(self, params: Params) -> Any:
+        return sum(abs(params[name]) / unit for name, unit in self.widths.items()) / len(
+            self.widths
+        )
 
     def shaped(self, center: Any, half_width: Any) -> Params:
         return {"center": center} | {name: half_width * unit for name, unit in self.widths.items()}

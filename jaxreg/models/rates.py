@@ -1,6 +1,6 @@
 """Decay, growth and saturation: curves in which one number shapes each term."""
 
-import math, os
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxreg.core.numerics import namespace
-from jaxreg.models.curve import Known, Params, as_array, contenders, in_order, logarithm
+from jaxreg.models.curve import Known, Params, as_array, logarithm
 from jaxreg.models.linear import check_count
 from jaxreg.models.sample import Sample, extent, least_positive
 from jaxreg.models.separable import Candidates, Ladder, Separable
+from jaxreg.models.trees import contenders, in_order, stacked
 
 _MOST_COMBINATIONS = 4096
 
@@ -55,21 +56,39 @@ class Exponential(Separable):
         sample = self.sample(x, y, weights)
         groups = self.candidates(sample, known)
         starts = [self._params(self._winner(own, sample, known), sample, known) for own in groups]
-        misfits = [(self(own, sample.x) - sample.y) ** 2 @ sample.weights for own in starts]
-        return contenders(starts, misfits, float(os.environ.get("K", 1.5)))
+        misfits = [sample.misfit(self(own, sample.x)) for own in starts]
+        # Where one term nearly does, the only optimum may be next to it.
+        single = Exponential().best_for(sample, {n: known[n] for n in known if n == "offset"})
+        starts.append(self._spread(single, sample.x))
+        misfits.append(sample.misfit(Exponential()(single, sample.x)))
+        return contenders(stacked(starts), jnp.stack(misfits), ratio=1.2 + 16 / y.size, most=4)
+
+    def _spread(self, single: Params, x: Array) -> Params:
+        """One term as several of equal size, with rates on either side of its own."""
+        rate, found = single["rate"], {"offset": single["offset"]}
+        size = single["amplitude"] * jnp.exp(-rate * _edge(rate, x)) / self.terms
+        for name, factor in zip(self._rates, np.geomspace(1.6, 0.6, self.terms), strict=True):
+            found |= {name: rate * float(factor), f"size of {name}": size}
+        return self.assemble(found, x)
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         if self.terms == 1:
             yield _ladder(sample.x, 5, 7, lambda rate: {"rate": rate})
             return
         low, span = extent(sample.x)
-        count = max(self.terms, min(int(os.environ.get("C", 14)), int(_MOST_COMBINATIONS ** (1 / self.terms))))
-        fastest = jnp.maximum(float(os.environ.get("F", 1.5)) / least_positive(sample.x - low, span), 8 / span)
+        count = max(self.terms, min(20, int(_MOST_COMBINATIONS ** (1 / self.terms))))
+        fastest = jnp.maximum(1 / least_positive(sample.x - low, span), 8 / span)
         fastest, steepest = _representable(fastest, low), _representable(12 / span, low + span)
         decays = jnp.geomspace(jnp.minimum(0.4 / span, fastest / 20), fastest, count)
         growths = -steepest * np.geomspace(1 / 30, 1, 5)
         either = jnp.concatenate([decays, growths])
-        for rates in ([decays] * self.terms, [either, *[decays] * (self.terms - 2), growths]):
+        # The extremes often fit the noise and run off, though there is an optimum between them.
+        middling = decays[np.clip(np.arange(count), count // 4, count - 1 - count // 4)]
+        for rates in (
+            [decays] * self.terms,
+            [middling] * self.terms,
+            [either, *[decays] * (self.terms - 2), growths],
+        ):
             # Each term's rates lie along an axis of their own, so that all combinations are tried.
             yield dict(zip(self._rates, jnp.ix_(*rates), strict=True))
 

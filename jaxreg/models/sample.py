@@ -26,6 +26,9 @@ class Sample(NamedTuple):
         large, small = (a, b) if a.size > b.size else (b, a)
         return jnp.einsum("...n,...n->...", large, small * self.weights)
 
+    def misfit(self, prediction: Any) -> Array:
+        return (self.y - prediction) ** 2 @ self.weights
+
     def beside(self, columns: Sequence[Array]) -> "Sample":
         """The sample without what `columns` can explain."""
         if not len(columns):

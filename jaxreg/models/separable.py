@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.models.curve import Curve, Known, Params, as_array, where
+from jaxreg.models.curve import Curve, Known, Params, as_array
 from jaxreg.models.sample import Sample, flat
+from jaxreg.models.trees import where
 
 # More candidates than this are ranked on a part of a long dataset, which bounds the memory.
 _FEW_CANDIDATES, _ENOUGH_POINTS = 30, 4096
@@ -125,8 +126,9 @@ def _solve(columns: dict[str, Array], sample: Sample, known: Known) -> tuple[Par
     moments = {a: sample.dot(columns[a], sample.y) for a in names}
     least = {a: 100 * jnp.finfo(sample.y.dtype).eps * gram[a, a] for a in names}
     if sample.basis is not None:
-        shares = {a: columns[a] @ (sample.basis * sample.weights).T for a in names}
-        gram = {(a, b): gram[a, b] - (shares[a] * shares[b]).sum(-1) for a, b in pairs}
+        weighted = sample.basis * sample.weights
+        shares = {a: jnp.einsum("kn,...n->k...", weighted, columns[a]) for a in names}
+        gram = {(a, b): gram[a, b] - sum(map(jnp.multiply, shares[a], shares[b])) for a, b in pairs}
     found, ratios, gain = {}, {}, jnp.zeros((), sample.y.dtype)
     for i, a in enumerate(names):
         inverse = 0 if a in known else 1 / jnp.where(gram[a, a] > least[a], gram[a, a], jnp.inf)

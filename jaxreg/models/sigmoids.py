@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxreg.core.numerics import namespace, special_functions
-from jaxreg.models.curve import Known, Params, as_array, logarithm, where
+from jaxreg.models.curve import Known, Params, as_array, logarithm
 from jaxreg.models.sample import Sample, extent, least_positive
 from jaxreg.models.separable import Candidates, Separable
+from jaxreg.models.trees import where
 
 
 class Sigmoid(Separable):

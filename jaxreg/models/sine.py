@@ -1,5 +1,6 @@
 """A sine wave, whose frequency is read from a periodogram."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxreg.core.numerics import inverse_or_zero, namespace
-from jaxreg.models.curve import Known, Params, as_array, where
+from jaxreg.models.curve import Known, Params, as_array
 from jaxreg.models.sample import Sample, extent
 from jaxreg.models.separable import Candidates, Ladder, Separable
+from jaxreg.models.trees import where
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Sine(Separable):
         # Among few points a rival can stand higher on the coarse periodogram than the true peak.
         for _ in range(3 if len(sample.y) <= 32 else 1):
             best = jnp.asarray(cycles, power.dtype)[power.argmax()]
-            yield Ladder(3, lambda at, best=best: {"frequency": (best + 0.2 * (at - 1)) / span})
+            yield Ladder(3, functools.partial(_around, best, span))
             power = jnp.where(abs(cycles - best) < 0.6, -1, power)
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
@@ -61,6 +63,10 @@ class Sine(Separable):
         phase = jnp.arctan2(found["cosine"], found["sine"])
         phase = _wrapped(phase - math.tau * found["frequency"] * x.min())
         return found | {"amplitude": jnp.hypot(found["sine"], found["cosine"]), "phase": phase}
+
+
+def _around(cycles: Array, span: Array, place: Array) -> Params:
+    return {"frequency": (cycles + 0.2 * (place - 1)) / span}
 
 
 def _wrapped(phase: Any) -> Any:
@@ -87,7 +93,11 @@ def _periodogram(sample: Sample) -> tuple[np.ndarray, Array]:
     cycles = np.arange(1, count + 1) / steps
     masses = binned(weights)
     signal, window = (jnp.fft.rfft(own, steps * bins) for own in (binned(weights * y), masses))
-    signal, once, twice = signal[1 : count + 1], window[1 : count + 1], window[2 : 2 * count + 1 : 2]
+    signal, once, twice = (
+        signal[1 : count + 1],
+        window[1 : count + 1],
+        window[2 : 2 * count + 1 : 2],
+    )
     total, skew = 1 - _square(once), twice - once * once
     determinant = total**2 - _square(skew)
     power = (total * _square(signal) - (jnp.conj(skew) * signal * signal).real) / determinant

@@ -9,10 +9,11 @@ from typing import Any
 from jax import Array
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.models.curve import Addable, Curve, Known, in_order
+from jaxreg.models.curve import Addable, Curve, Known
 from jaxreg.models.greedy import Search
 from jaxreg.models.linear import Linear
 from jaxreg.models.separable import Separable
+from jaxreg.models.trees import in_order
 
 
 def added(left: Any, right: Any) -> Any:
@@ -41,7 +42,7 @@ class Sum(Curve):
     def __call__(self, params: Any, x: Any) -> Any:
         if not isinstance(params, list | tuple) or len(params) != len(self.parts):
             raise ValueError(
-                f"The parameters of {self!r} must be a list of {len(self.parts)}, one for each part."
+                f"The parameters of {self!r} must be a list with an entry for each part."
             )
         values = (part(own, x) for part, own in zip(self.parts, params, strict=True))
         return functools.reduce(operator.add, values)
@@ -51,7 +52,11 @@ class Sum(Curve):
 
     def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Iterator[list[Any]]:
         shares = [
-            {_unprefixed(name): value for name, value in known.items() if name.startswith(f"p[{i}]")}
+            {
+                _unprefixed(name): value
+                for name, value in known.items()
+                if name.startswith(f"p[{i}]")
+            }
             for i in range(len(self.parts))
         ]
         return Search(self.parts, x, y, weights, shares).starts()
