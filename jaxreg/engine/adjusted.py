@@ -68,9 +68,10 @@ class Adjusted(Model):
         by_y = list(zip(*slopes, strict=True))
         gaps = [own - dot(row, shift) for own, row in zip(residuals, by_y, strict=True)]
         distances = forward(cholesky(identity_plus(by_y))[0], gaps)
-        squares = dot(distances, distances)
-        stretch = jnp.sqrt(squared_distance(residuals, shift) / jnp.where(squares > 0, squares, 1))
-        stretch = lax.stop_gradient(jnp.where(is_smooth, 1, stretch))
+        # Where no tangent touches the curve, its distance is not the curve's.
+        cost = squared_distance(residuals, shift)
+        stretch = cost * lax.rsqrt(cost * dot(distances, distances))
+        stretch = lax.stop_gradient(jnp.where(~is_smooth & (stretch < jnp.inf), stretch, 1))
         whole = _joined([own * stretch for own in distances], self._y_axes, self._y_shape)
         precision = jnp.where(self._precision > 0, self._precision, 1)
         return self._seen.y + whole.reshape(precision.shape) / precision
@@ -111,15 +112,16 @@ class Adjusted(Model):
     def _find_foot(self, params: Params) -> Foot:
         still, params = jax.tree.map(lax.stop_gradient, (self._problem, list(params)))
         model = Adjusted(still, self._seen.map(lax.stop_gradient))
-        # The step that is within this is still taken, which squares the error.
         eps = float(jnp.finfo(still.data.y.dtype).eps)
+        # A step within this is still taken, and few of many observations need one so long.
+        tol = jnp.maximum(jnp.sqrt(still.limits.tol) / 3, eps**0.28 * len(self._precision) ** 0.3)
         grain = [
             4 * eps * abs(x) / jnp.where(sigma > 0, sigma, jnp.inf)
             for x, sigma in zip(model._of_x(model._x), model._sigmas, strict=True)
         ]
         curve = Curve(
             functools.partial(model._residuals, params),
-            jnp.clip(still.limits.tol, eps**0.28, 1e-3),
+            jnp.minimum(tol, 0.01),
             grain,
         )
         return nearest(curve, jnp.zeros_like(model._of_y(model._precision)[0]))

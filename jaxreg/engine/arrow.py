@@ -35,6 +35,7 @@ class Reduced(NamedTuple):
     hessian: Any  # the Hessian's term
     gradient: Any
     reach: Any  # squared lengths that cancel in `rows`, and so set its rounding
+    decrement: Any  # in the own parameters; infinite unless they are near a plain optimum
     is_bad: Any
 
 
@@ -72,10 +73,8 @@ class Reduction:
         own_slopes = apply(jnp.swapaxes(root, 0, 1), slopes)
 
         is_finite = jnp.isfinite(here.loss + here.misfit + 0 * norm(slopes) + 0 * norm(here.scale))
-        loss = (
-            here.loss
-            - jnp.where(is_sound, jnp.minimum(total(own_slopes**2), 1e-4 * here.misfit), 0) / 2
-        )
+        decrement = total(own_slopes**2)
+        loss = here.loss - jnp.where(is_sound, jnp.minimum(decrement, 1e-4 * here.misfit), 0) / 2
         return Reduced(
             loss=jnp.where(is_finite & ~objective.is_bad & (objective.n_obs > 0), loss, jnp.nan),
             misfit=here.misfit,
@@ -90,6 +89,7 @@ class Reduction:
             hessian=hessian[own:, own:] - product(jnp.swapaxes(across, 0, 1), across),
             gradient=slopes[own:] - total(across * own_slopes[:, None]),
             reach=total((basis[:, own:] * here.scale[:, None]) ** 2),
+            decrement=jnp.where(is_sound & (is_kept | is_shared).all(0), decrement, jnp.inf),
             is_bad=objective.is_bad,
         )
 

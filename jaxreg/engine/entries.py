@@ -4,8 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 Vector = list[Array]
 Matrix = list[Vector]
@@ -28,7 +27,7 @@ def cholesky(matrix: Matrix) -> tuple[Matrix, Any]:
         own = forward(root, row[:-1])
         pivot = row[-1] - dot(own, own)
         is_positive &= pivot > 1e-3
-        root.append([*own, 1 / jnp.sqrt(pivot)])
+        root.append([*own, lax.rsqrt(pivot)])
     return root, is_positive
 
 

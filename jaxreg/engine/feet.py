@@ -69,7 +69,7 @@ def nearest(curve: Curve, zero: Array) -> Foot:
 
 def _lookout(curve: Curve, shift: Vector, cost: Array) -> tuple[Vector, Array]:
     """A shift as long as any nearer foot's, and whether the curve turns within it anywhere."""
-    squares, reach = dot(shift, shift), jnp.minimum(jnp.sqrt(cost), _REACH)
+    squares, reach = dot(shift, shift), jnp.minimum(cost * lax.rsqrt(cost + 1e-9), _REACH)
     stretch = reach * lax.rsqrt(jnp.where(squares > 0, squares, len(shift)))
     way = [stretch * jnp.where(squares > 0, own, 1) for own in shift]
     behind, middle, ahead = (curve.residuals([t * own for own in way]) for t in (-1, 0, 1))
@@ -92,7 +92,9 @@ def _descend(curve: Curve, start: Vector) -> tuple[Foot, Array]:
         best, step = choose(is_lower, ((trial, cost), [-own for own in newton]), (best, step))
         longest, farthest = (functools.reduce(jnp.maximum, map(abs, v)) for v in (step, best[0]))
         share = jnp.where(is_lower, jnp.minimum((_REACH + 2 * farthest) / longest, 1), share / 4)
-        goes_on = curve.is_long([share * own for own in step], best[0]).any()
+        # A whole step squares its error, and a shortened one does not.
+        left = jnp.where(is_lower, share, share / curve.tol)
+        goes_on = curve.is_long([left * own for own in step], best[0]).any()
         return count + 1, best, step, share, goes_on
 
     zero = jnp.zeros_like(start[0])

@@ -58,6 +58,12 @@ def joined(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
 
 
+def put(whole: Any, rows: np.ndarray, part: Any) -> None:
+    """Write a tree of arrays into some rows of another."""
+    for array, own in zip(*map(jax.tree.leaves, (whole, part)), strict=True):
+        array[rows] = own
+
+
 @jax.jit(static_argnums=(4, 5), compiler_options=COMPILER_OPTIONS)
 def _block(problem: Problem, own: Any, common: Any, count: Any, function: Any, lanes: int) -> Any:
     return over_tiles(lambda tile, own, _: function(tile, own, common), problem, own, count, lanes)

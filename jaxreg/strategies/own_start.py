@@ -17,12 +17,14 @@ from jaxreg.engine.model import Model
 from jaxreg.engine.observations import Observations
 from jaxreg.engine.traced import find_traced, finish_traced
 from jaxreg.runtime.host import capped, solve_on_host, tiling_of
-from jaxreg.runtime.passes import pass_over, pass_tiling
-from jaxreg.tracing.lanes import run_lanes
+from jaxreg.runtime.passes import pass_over, pass_tiling, put
+from jaxreg.tracing.lanes import over_lanes, run_lanes
 from jaxreg.tracing.program import Program
 
 _BRIEF_STEPS = 40
-_CLEARLY = 2.0  # a fall in loss, in dispersions, that a likelihood-ratio test would show
+_CLEARLY = (
+    8.0  # dispersions by which a runaway must beat an optimum: more than one stray point gives
+)
 
 
 class Offer(NamedTuple):
@@ -47,36 +49,41 @@ def best_of(
     """Each start gets a brief try, and the best of them is seen through."""
     if len(problems) == 1:
         return solve_on_host(problems[0], count, is_batch=is_batch, on_done=on_done)
-    starts = [problem.data.start.take(slice(None)) for problem in problems]
+    starts = np.stack([problem.data.start.take(slice(None)) for problem in problems])
+    losses = np.full(starts.shape[:2], np.nan)  # which stays where a model repeats itself
     best: Any = None
-    lowest, start = np.full(count, np.inf), starts[0].copy()
     for i, problem in enumerate(problems):
-        is_new = np.all([(starts[i] != earlier).any(1) for earlier in starts[:i]], 0)
-        rows = np.flatnonzero(np.broadcast_to(is_new, count))  # a model may repeat itself
-        if not len(rows):
+        if not len(rows := np.flatnonzero((starts[i] != starts[:i]).any(2).all(0))):
             continue
         brief = capped(problem if len(rows) == count else problem.subset(rows), _BRIEF_STEPS)
         found = solve_on_host(brief, len(rows), is_batch=is_batch, settles=False)
-        is_lower = (found.loss < lowest[rows]) & (found.status < Status.BAD_DATA)
-        lowest[rows[is_lower]], start[rows[is_lower]] = (
-            found.loss[is_lower],
-            starts[i][rows[is_lower]],
-        )
-        if best is None:
-            best = found
-        else:
-            is_better = _score(found) < _score(best)[rows]
-            _put(best, rows[is_better], _rows(found, is_better))
-    with np.errstate(invalid="ignore"):
-        is_open = ~(_score(best) - 1e-4 * _dispersion(best) <= lowest) | (best.status != 0)
-    rows = np.flatnonzero(is_open)
-    on_done(count - len(rows))
-    if not len(rows):
-        return best
-    again = problems[0].started_at(start).subset(rows)
-    found = solve_on_host(again, len(rows), is_batch=is_batch, on_done=on_done)
-    is_kept = _score(best)[rows] < _score(found, _CLEARLY)
-    return _put(best, rows[~is_kept], _rows(found, ~is_kept))
+        losses[i, rows] = np.where(found.status < Status.NOT_FINITE, found.loss, np.inf)
+        best = found if best is None else _bettered(best, rows, found, np.inf)
+
+    # Those that promise more than the best verified optimum, lowest first, until one holds.
+    is_open = np.ones(count, bool)
+    for turn, places in enumerate(losses.argsort(0)):
+        promise = losses[places, np.arange(count)]
+        with np.errstate(invalid="ignore"):
+            is_open &= ~(_score(best, np.inf) - 1e-4 * _dispersion(best) <= promise) & (
+                promise == promise
+            )
+        if not len(rows := np.flatnonzero(is_open)):
+            break
+        again = problems[0].started_at(starts[places, np.arange(count)]).subset(rows)
+        found = solve_on_host(again, len(rows), is_batch=is_batch)
+        if turn == 0:  # a brief try's verdict is none
+            is_void = best.status[rows] != Status.CONVERGED
+            put(best, rows[is_void], _rows(found, is_void))
+        best = _bettered(best, rows, found, _CLEARLY)
+    on_done(count)
+    return best
+
+
+def _bettered(best: Solution, rows: np.ndarray, found: Solution, doubt: float) -> Solution:
+    is_better = _score(found, doubt) < _score(best, doubt)[rows]
+    put(best, rows[is_better], _rows(found, is_better))
+    return best
 
 
 def canonical_params(problem: Problem, offer: Offer, params: np.ndarray, is_batch: bool) -> Any:
@@ -101,7 +108,8 @@ def in_canonical_form(
     found = solve_on_host(problem.started_at(params).subset(rows), len(rows), is_batch=is_batch)
     found = found._replace(steps=found.steps + solution.steps[rows])
     is_done = found.status == Status.CONVERGED
-    return _put(solution, rows[is_done], _rows(found, is_done))
+    put(solution, rows[is_done], _rows(found, is_done))
+    return solution
 
 
 @jax.jit
@@ -146,7 +154,7 @@ def _proposed(tile: Problem, is_wanted: Array | None, program: Program) -> Array
     known = given[: program.jaxpr.invars[0].aval.shape[0]]
 
     def run(weights: Array) -> Array:
-        (found,) = run_lanes(program, known, y, weights, *seen.x)
+        (found,) = over_lanes(program, known, y, weights, *seen.x)
         return jnp.broadcast_to(found, (*found.shape[:-1], y.shape[-1]))
 
     if is_wanted is None or any(a.shape[-1] > 1 for a in seen.x) or y.shape[-1] == 1:
@@ -191,7 +199,7 @@ def _dispersion(solution: Solution) -> np.ndarray:
     return solution.misfit / np.maximum(solution.n_obs - solution.params.shape[1], 1)
 
 
-def _score(solution: Solution, doubt: float = np.inf) -> np.ndarray:
+def _score(solution: Solution, doubt: float) -> np.ndarray:
     """The loss, and so many dispersions more where no optimum was verified."""
     with np.errstate(all="ignore"):
         other = np.nan_to_num(
@@ -202,9 +210,3 @@ def _score(solution: Solution, doubt: float = np.inf) -> np.ndarray:
 
 def _rows(solution: Solution, rows: np.ndarray) -> Solution:
     return jax.tree.map(lambda a: a[rows], solution)
-
-
-def _put(solution: Solution, rows: np.ndarray, part: Solution) -> Solution:
-    for whole, own in zip(*map(jax.tree.leaves, (solution, part)), strict=True):
-        whole[rows] = own
-    return solution

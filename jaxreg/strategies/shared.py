@@ -44,7 +44,8 @@ def solve_shared(
         origins = [np.clip(row, *bounds) for row in _origins(starts[:, own:], tries)]
         starts, origin, shared, steps = starts[:, :own], origins[0], origins[0], 0
         if datasets.count > 4 * _PILOT or len(origins) > 1:
-            rows = np.sort(np.random.default_rng(0).permutation(datasets.count)[:_PILOT])
+            size = min(max(_PILOT, datasets.count // 100), datasets.count)
+            rows = np.sort(np.random.default_rng(0).choice(datasets.count, size, replace=False))
             pilot, its = datasets.subset(rows), starts[rows]
             ends = [_descend(Point.at(pilot, row, its), its, row, bounds, 0) for row in origins]
             best = min(range(len(ends)), key=lambda i: _rank(ends[i]))

@@ -14,7 +14,7 @@ from jaxreg.core.status import Status
 from jaxreg.engine.arrow import Reduced, Reduction
 from jaxreg.engine.linalg import Factors, orthogonalize
 from jaxreg.runtime.host import solve_on_host
-from jaxreg.runtime.passes import joined, pass_over, pass_tiling
+from jaxreg.runtime.passes import joined, pass_over, pass_tiling, put
 from jaxreg.tracing.fingerprint import Keyed, freeze
 
 
@@ -180,18 +180,31 @@ class Point:
         return Factors(step[size:, 0], basis[size:, size:, 0].astype(float), is_kept[size:, 0])
 
     def moved(self, shared: np.ndarray, first_starts: np.ndarray) -> "Point":
-        own = self.datasets.own
-        ahead = self.params[:, :own] + self.each.basis[:, :own, own:] @ (shared - self.shared)
-        is_warm = (self.status == Status.CONVERGED)[:, None] & np.isfinite(ahead)
-        starts = np.where(is_warm, ahead, first_starts).astype(self.shared.dtype)
-        if not self.is_strict:
-            return Point.at(self.datasets, shared, starts)
+        """Own parameters follow the shared ones to first order, and are refitted if that misses."""
+        datasets, each, step = self.datasets, self.each, shared - self.shared
+        own, tol = datasets.own, datasets.limits.tol
+        is_short = np.sum((self.root @ step) ** 2) < tol * self.dispersion * datasets.count * 10
+        ahead = (
+            self.params[:, :own]
+            + (each.bent_basis if is_short else each.basis)[:, :own, own:] @ step
+        )
+        is_warm = (self.status == Status.CONVERGED) & np.isfinite(ahead).all(1)
+        starts = np.where(is_warm[:, None], ahead, first_starts).astype(self.shared.dtype)
         # Whoever has left stays out, or the set of datasets might never settle.
-        point = Point.at(self.datasets, shared, np.where(self.takes_part[:, None], starts, np.nan))
-        status = np.where(self.takes_part, point.status, self.status)
-        params = np.where(self.takes_part[:, None], point.params, self.params)
-        each = point.each._replace(is_bad=self.each.is_bad)
-        return replace(point, status=status, params=params, each=each, is_strict=True)
+        is_open = self.takes_part | (not self.is_strict)
+        if is_open.all() and not is_short:
+            return replace(Point.at(datasets, shared, starts), is_strict=self.is_strict)
+        shared = shared.astype(starts.dtype)
+        params = np.hstack([starts, np.tile(shared, (len(starts), 1))])
+        params[~is_open] = self.params[~is_open]
+        each, status = datasets.pass_over(Reduction(own), params), self.status.copy()
+        is_met = each.decrement * each.n_obs <= tol**2 * np.minimum(
+            each.misfit, each.n_obs if self.is_scale_known else np.inf
+        )
+        if len(rows := np.flatnonzero(is_open & ~(is_warm & is_met))):
+            part = Point.at(datasets.subset(rows), shared, starts[rows])
+            put((params, status, each), rows, (part.params, part.status, part.each))
+        return Point(datasets, shared, params, status, each, self.is_strict)
 
 
 _orthogonalize = jax.jit(orthogonalize)
