@@ -32,7 +32,13 @@ def draws(space: Space, count: int, rng: np.random.Generator, *, is_tame: bool) 
     def within(ends: np.ndarray) -> np.ndarray:
         return ends[..., 0] + uniform(-0.05, 1.05) * (ends[..., 1] - ends[..., 0])
 
-    sign = np.where(init < 0, -1, 1) * np.where(uniform() < (0 if is_tame else 0.25), -1, 1)
+    # With many parameters, one long shot each would spoil every candidate. So only some are bold.
+    is_bold = rng.random((count, 1)) < 0.5
+
+    def dares(chance: float) -> np.ndarray:
+        return is_bold & (uniform() < chance)
+
+    sign = np.where(init < 0, -1, 1) * np.where(dares(0 if is_tame else 0.35), -1, 1)
 
     # Where the program tells nothing, or misleads: init, or powers of x and y.
     x = space.magnitudes.x[:, rng.integers(max(known.x.shape[2] - 1, 1), size=shape)]
@@ -43,22 +49,22 @@ def draws(space: Space, count: int, rng: np.random.Generator, *, is_tame: bool) 
     )
     blind = np.where(uniform() < 0.15, within(x[..., 3:]), sign * blind)
     if is_tame:
-        most = np.maximum(10 * abs(init), 100 * np.exp(-x[..., 1]))
+        most = tame_size(space)[:, None]
         blind = sign * np.where(abs(blind) < most, abs(blind), most * 10 ** uniform(-3, 0))
 
     extent, span, finest = np.moveaxis(known.sizes, -1, 0)
-    log = np.where(uniform() < 0.2, extent, span + uniform(0, 0.8) * (finest - span))
-    log = log + rng.normal(size=shape) * rng.choice([0.7, 1, 2.5], shape)
+    log = np.where(dares(0.3), extent, span + uniform(0.1, 0.8) * (finest - span))
+    log = log + rng.normal(size=shape) * np.where(dares(0.5), 2.5, 0.5)
     told = np.where(known.is_logarithm, log, sign * np.exp(log))
     is_placed = ~np.isnan(known.places[..., 0]) & ~known.is_logarithm
-    told = np.where(is_placed & (uniform() < 0.7), within(known.places), told)
+    told = np.where(is_placed & ~dares(0.6), within(known.places), told)
     # Every frequency has an optimum of its own, so they are drawn evenly up to Nyquist's.
     turns = np.log(np.pi * known.n_obs[..., None]) + np.log(uniform()) * rng.choice([1, 2], shape)
     wave = span + known.waves * turns
-    is_wave = is_frequency(known)
+    is_wave = (known.waves != 0) & (abs(finest - span) > 0.5)  # a phase owes its size to no data
     wave = np.where(known.is_logarithm, wave, sign * np.exp(wave))
-    told = np.where(is_wave & (uniform() < 0.85), wave, told)
-    values = np.where(np.isnan(told) | (uniform() < 0.12) & ~is_wave, blind, told)
+    told = np.where(is_wave & ~dares(0.3), wave, told)
+    values = np.where(np.isnan(told) | dares(0.2) & ~is_wave, blind, told)
 
     is_outside = ~((lower <= values) & (values <= upper))
     is_boxed, share = np.isfinite(upper - lower), uniform()
@@ -69,23 +75,20 @@ def draws(space: Space, count: int, rng: np.random.Generator, *, is_tame: bool) 
     return np.where(is_boxed & (is_outside | (uniform() < 0.25)), boxed, values)
 
 
-def is_frequency(known: Magnitudes) -> np.ndarray:
-    """Frequencies and periods. A phase is inside a sine too, but owes its size to no data."""
-    return (known.waves != 0) & (abs(known.sizes[..., 2] - known.sizes[..., 1]) > 0.5)
+def tame_size(space: Space) -> np.ndarray:
+    """The most that a rate may be without making an equation stiffer than init does."""
+    spans = space.magnitudes.x[:, :-1, 1] if space.magnitudes.x.shape[1] > 1 else np.zeros((1, 1))
+    return np.maximum(10 * abs(space.init), 100 * np.exp(-spans.max(1, keepdims=True)))
 
 
 def mutants(
-    parents: np.ndarray, fresh: np.ndarray, is_open: np.ndarray, rng: np.random.Generator
+    parents: np.ndarray, fresh: np.ndarray, terms: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Optima with a few of the open parameters drawn again, which moves one term of a sum."""
+    """Optima with a term or two drawn again. Each row of `terms` marks a term's parameters."""
     count, size = fresh.shape[1:]
-    chosen = parents[:, np.minimum(rng.geometric(0.4, count), parents.shape[1]) - 1]
-    opened = max(is_open.sum(), 1)
-    distance = np.cumsum(is_open) - 1 - rng.integers(opened, size=(count, 1))
-    # The parameters of a term are usually neighbours, but not if each kind has its own array.
-    is_neighbour = (distance >= 0) & (distance < rng.integers(1, 4, (count, 1)))
-    is_any = (distance == 0) | (rng.random((count, size)) < 1.5 / opened)
-    changes = np.where(rng.random((count, 1)) < 0.5, is_neighbour, is_any) & is_open
+    first, second = rng.choice(terms, (2, count))
+    changes = first | second & (rng.random((count, 1)) < 0.3)
+    changes &= rng.random((count, size)) < 0.85
     nudge = rng.normal(size=(count, size)) * 10 ** rng.uniform(-1.5, 0.3, (count, size))
-    values = np.where(rng.random((count, size)) < 0.25, chosen * (1 + nudge), fresh)
-    return np.where(changes, values, chosen)
+    values = np.where(rng.random((count, size)) < 0.25, parents * (1 + nudge), fresh)
+    return np.where(changes, values, parents)

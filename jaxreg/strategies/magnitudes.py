@@ -16,11 +16,12 @@ from jax.extend import core
 
 from jaxreg.core.problem import Problem
 from jaxreg.engine.observations import Observations
+from jaxreg.tracing.fingerprint import equations
 from jaxreg.tracing.lanes import over_lanes
 from jaxreg.tracing.program import ELEMENTWISE, bind, interpret
 
 _MOST_PARAMETERS = 64
-_CALLS = {"jit", "custom_jvp_call", "checkpoint", "remat2"}
+_CALLS = {"jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _MOVES = {"broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split", "squeeze"}
 _MOVES |= {"stack", "transpose", "unstack"}
 _SUMS = {"add", "sub", "max", "min", "complex", "lt", "le", "gt", "ge", "atan2", "rem"}
@@ -52,6 +53,11 @@ class _Terms(NamedTuple):
     """An array that depends on parameters. Each entry is the number of a term, or 0 if unknown."""
 
     numbers: np.ndarray
+
+
+def has_solver(jaxpr: Any) -> bool:
+    """Whether a program has a part whose time depends on the parameters."""
+    return any(eqn.primitive.name in ("while", "pure_callback") for eqn in equations(jaxpr))
 
 
 def magnitudes(tile: Problem, own: None, common: None) -> Magnitudes:
@@ -135,8 +141,7 @@ class _Analysis:
                 return bind(eqn, inputs)
             with jax.ensure_compile_time_eval():  # so that a zero is seen to be one
                 return bind(eqn, inputs)
-        if name in _CALLS:
-            (inner,) = core.jaxprs_in_params(eqn.params)
+        if name in _CALLS and not has_solver(inner := next(core.jaxprs_in_params(eqn.params))):
             closed = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
             return interpret(inner, getattr(closed, "consts", ()), inputs, self.step)
         if name in _MOVES:

@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxreg.core.numerics import UNROLL, apply, inverse_or_zero
+from jaxreg.core.numerics import UNROLL, apply, choose, inverse_or_zero
 from jaxreg.core.problem import Problem
 from jaxreg.core.protocols import Move, Quadratic
 from jaxreg.core.status import Status
-from jaxreg.engine.linalg import orthogonalize, triangle
+from jaxreg.engine.linalg import column_sums, diagonal, eliminate
 from jaxreg.engine.loop import begin, minimize
 from jaxreg.engine.model import axes_like, over_directions
-from jaxreg.engine.normal_equations import NormalEquations
+from jaxreg.engine.normal_equations import NormalEquations, suits_quick_path
 from jaxreg.engine.objective import Objective, Terms
 from jaxreg.engine.orthogonal import Curved, Orthogonal
+from jaxreg.tracing.derivatives import push
+from jaxreg.tracing.staging import staged
 
 
 class Point(NamedTuple):
@@ -45,7 +47,7 @@ class _Projected(Objective):
             params = jnp.where(self.loss(moved) < self.loss(params), moved, params)
         here = super().at(params, previous)  # type: ignore[safe-super]
         # Damping by the column alone would throw a parameter of little effect far away.
-        least = _LEAST * jnp.sqrt(here.misfit) * inverse_or_zero(abs(params) + self.units)
+        least = jnp.sqrt(here.misfit) * inverse_or_zero(abs(params) + self.units)
         return here._replace(scale=jnp.maximum(here.scale, jnp.where(self.is_linear, 0, least)))
 
     def solve(self, here: Quadratic, damping: Array | float) -> Move:
@@ -67,24 +69,23 @@ class _Projected(Objective):
 
     def _solved(self, params: Array, terms: Terms) -> Array:
         """`params` after a Gauss-Newton step in the linear ones."""
+        slopes: Any
         if not self.model.modes.forward:
-            columns = self._differences(params, self.linear)
+            slopes = jnp.unstack(self._differences(params, self.linear), axis=1)
         elif len(params) > UNROLL:
-            columns = self.model.jacobian(params)[:, self.linear]
+            slopes = [push(self.model, params, axes_like(params)[i])[1] for i in self.linear]
         else:
             slopes = [self.model.partial(self.model, list(params), i) for i in self.linear]
-            columns = jnp.stack(slopes, 1)
-        columns = jnp.where(self.observations.is_used[:, None], terms.root[:, None] * columns, 0)
-        root = triangle(jnp.concatenate([columns, terms.residual[:, None]], 1))
-        is_free = jnp.ones((len(self.linear), self.lanes), bool)
-        tolerance = self.eps**0.6
-        target = params.at[self.linear].add(orthogonalize(root, is_free, tolerance).step)
+        columns = [jnp.where(self.observations.is_used, terms.root * own, 0) for own in slopes]
+        work = _gram(lax.optimization_barrier([*columns, terms.residual]))[:-1]
+        least = 30 * self.eps * diagonal(work[:, :-1])
+        target = params.at[self.linear].add(-eliminate(work, least)[0][:, 0])
         if self.problem.data.lower is None:
             return target
         clipped = self.clip(target)
-        root = root.at[:, -1].add(apply(root[:, :-1], (clipped - params)[self.linear]))
-        rest = orthogonalize(root, (clipped == target)[self.linear], tolerance).step
-        return self.clip(clipped.at[self.linear].add(rest))
+        work = work.at[:, -1].add(apply(work[:, :-1], (clipped - params)[self.linear]))
+        least = jnp.where((clipped == target)[self.linear], least, jnp.inf)
+        return self.clip(clipped.at[self.linear].add(-eliminate(work, least)[0][:, 0]))
 
     def _differences(self, params: Array, which: np.ndarray) -> Array:
         """Columns of the Jacobian, which reverse mode would give only a row at a time."""
@@ -93,9 +94,6 @@ class _Projected(Objective):
         offsets = jnp.pad((axes_like(params) * lengths)[which], ((1, 0), (0, 0), (0, 0)))
         values = over_directions(lambda offset: self.model(params + offset), offsets)
         return (values[:, 1:] - values[:, :1]) / lengths[which]
-
-
-_LEAST = 0.3
 
 
 class _Quick(_Projected, NormalEquations):
@@ -118,15 +116,18 @@ class Screen:
 
     def __call__(self, tile: Problem, units: Array, common: None) -> tuple[Array, Array]:
         objective = _Exact(tile, self.is_linear, units)
-        options = [objective.start]
-        if any(self.is_linear):
-            options = [solved := objective.by_least_squares(objective.start)]
-            if not objective.loss_rule.is_least_squares:  # its mean may have to be positive
-                positive = objective.clip(jnp.where(objective.is_linear, abs(solved), solved))
-                options += [positive, objective.start]
-        params = jnp.stack(options)
-        losses = _finite(over_directions(lambda own: objective.loss(own)[None], params)[0])
-        return jnp.take_along_axis(params, losses.argmin(0)[None, None], 0)[0], losses.min(0)
+
+        def best(start: Array) -> tuple[Array, Array]:
+            params = solved = objective.by_least_squares(start) if any(self.is_linear) else start
+            loss = _finite(column_sums([objective.values(objective.model(params), params)])[0])
+            if any(self.is_linear) and not objective.loss_rule.is_least_squares:
+                # The loss may need a positive mean, or a prediction that is not on y's scale.
+                for other in jnp.where(objective.is_linear, abs(solved), solved), start:
+                    own = objective.loss(other := objective.clip(other))
+                    params, loss = choose(own < loss, (other, own), (params, loss))
+            return params, loss
+
+        return staged(best, objective.start)
 
 
 @dataclass(frozen=True)
@@ -136,21 +137,21 @@ class Refine:
     is_linear: tuple[bool, ...]
 
     def __call__(self, tile: Problem, units: Array, common: None) -> Point:
-        data, structure = tile.data, tile.structure
+        structure = tile.structure
         objective: _Projected = _Exact(tile, self.is_linear, units)
-        is_plain = data.noise_cov is None and not structure.loss.value.firth
-        is_small = len(units) <= UNROLL and units.dtype == np.float64
-        if objective.model.modes.forward and (structure.loss_shapes or (is_plain and is_small)):
+        # Normal equations would leave float32 too few digits.
+        is_quick = suits_quick_path(tile, len(units)) and units.dtype == np.float64
+        if objective.model.modes.forward and (structure.loss_shapes or is_quick):
             objective = (_Coupled if structure.loss_shapes else _Quick)(tile, self.is_linear, units)
         is_wanted = units[0] > 0  # a block is filled up with zeros
         here, _, status = minimize(objective, begin(objective, objective.start), is_wanted)
         has_failed = (status == Status.NOT_FINITE) | (status == Status.BAD_DATA)
-        dispersion = objective.dispersion(here)
+        estimate = here.misfit / jnp.maximum(objective.n_obs - len(units), 1)
         return Point(
             params=here.params,
             loss=jnp.where(has_failed, jnp.inf, _finite(here.loss)),
-            dispersion=jnp.ones_like(dispersion) if objective.is_scale_known else dispersion,
-            blur=1e-3 * dispersion + objective.resolution(here),
+            dispersion=jnp.maximum(estimate, 1) if objective.is_scale_known else estimate,
+            blur=1e-3 * objective.dispersion(here) + objective.resolution(here),
             is_moving=status == Status.MAX_ITER,
         )
 
@@ -160,6 +161,15 @@ def curves(tile: Problem, units: Array, common: None) -> tuple[Array, Array]:
     objective = Orthogonal(tile)
     prediction, seen = objective.model(objective.start), objective.observations
     return seen.weighted(prediction), (seen.residuals(prediction) ** 2).sum(0)
+
+
+def _gram(columns: list[Array]) -> Array:
+    if len(columns) > UNROLL:
+        return jnp.einsum("anl,bnl->abl", jnp.stack(columns), jnp.stack(columns))
+    rows, others = np.tril_indices(len(columns))
+    places = np.zeros((len(columns),) * 2, int)
+    places[rows, others] = places[others, rows] = np.arange(len(rows))
+    return column_sums([columns[i] * columns[j] for i, j in zip(rows, others, strict=True)])[places]
 
 
 def _finite(loss: Array) -> Array:

@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxreg.core.problem import Problem, Solution
 from jaxreg.core.status import Status
-from jaxreg.runtime.host import solve_on_host
+from jaxreg.runtime import tiles
+from jaxreg.runtime.host import block_of, filled, solve_on_host, tiling_of
+from jaxreg.runtime.passes import put
 from jaxreg.strategies.projection import curves
 from jaxreg.strategies.trials import Trials
 
@@ -27,28 +29,56 @@ def no_rival(solution: Solution) -> Rival:
     return Rival(params, loss, np.zeros(len(loss), bool))
 
 
-def contest(
-    problem: Problem, trials: Trials, plain: Solution, finalists: np.ndarray, *, is_batch: bool
-) -> tuple[Solution, Rival]:
-    """Solve from each finalist, and choose. A tie goes to `plain`, and then to the earliest."""
-    datasets, places = np.nonzero(~np.isnan(finalists).any(2))
-    # Where a finalist is missing, the plain fit stands in for it.
-    field = jax.tree.map(lambda a: np.repeat(a[:, None], finalists.shape[1] + 1, 1), plain)
-    if len(datasets):
-        copies = problem.subset(datasets).started_at(finalists[datasets, places])
-        finished = solve_on_host(copies, len(datasets), is_batch=is_batch)
-        for whole, part in zip(*map(jax.tree.leaves, (field, finished)), strict=True):
-            whole[datasets, places + 1] = part
+def finish(
+    problem: Problem, plain: Solution, starts: np.ndarray, origins: np.ndarray, *, is_batch: bool
+) -> Solution:
+    """The field, (datasets, entries): `plain`, then the ordinary solve from each start.
 
+    `plain` also stands in where a start is NaN.
+    """
+    field = jax.tree.map(lambda a: np.repeat(a[:, None], starts.shape[1] + 1, 1), plain)
+    at = np.nonzero(~np.isnan(starts).any(2))
+    if len(at[0]):
+        copies = problem.subset(at[0])
+        found = solve_on_host(copies.started_at(starts[at]), len(at[0]), is_batch=is_batch)
+        _mark_runaways(copies.started_at(origins[at].astype(starts.dtype)), found, is_batch)
+        entries: Any = at[0], at[1] + 1
+        put(field, entries, found)
+    return field
+
+
+def _mark_runaways(problem: Problem, found: Solution, is_batch: bool) -> None:
+    """Judge loose optima as from their origins, the problem's starts.
+
+    The engine knows a runaway by the way that it has come, and a finalist starts far along it.
+    """
+    if found.errors is None:
+        return
+    is_loose = (found.errors.stderr > 100 * abs(found.params)).any(1)
+    loose = np.flatnonzero(is_loose & np.isin(found.status, (Status.CONVERGED, Status.STALLED)))
+    tiling = tiling_of(problem, is_batch=is_batch, quick=False)
+    for first in range(0, len(loose), tiling.block):
+        rows = loose[first : first + tiling.block]
+        params = found.params[rows].T
+        stop = params, found.steps[rows], np.full_like(params[0], len(params))
+        restart = tiles.Restart(*(filled(array, tiling.block, -1) for array in stop))
+        block = block_of(problem, rows, tiling.block)
+        again = tiles.settle_block(block, restart, np.int32(len(rows)), lanes=tiling.lanes)
+        runs_off = np.asarray(again.status)[: len(rows)] == Status.UNBOUNDED
+        found.status[rows[runs_off]] = Status.UNBOUNDED
+
+
+def judge(problem: Problem, trials: Trials, field: Solution) -> tuple[Solution, Rival]:
+    """Each dataset's winner and its rival. A tie goes to the earliest entry."""
     rows, eps, tol = np.arange(trials.count), np.finfo(trials.dtype).eps, problem.limits.tol
     dispersion = field.misfit / np.maximum(field.n_obs - trials.size, 1)
     rounding = 16 * eps * (abs(field.loss) + np.sqrt(field.size * field.misfit) + eps * field.size)
     is_known = problem.structure.loss.value.has_unit_scale or problem.data.sigma is not None
     dispersion = np.ones_like(dispersion) if is_known else dispersion
-    # Huge parameters can lower a loss by rounding alone.
     loss = np.where(np.isfinite(field.loss + rounding), field.loss, np.inf)
     is_verified = (field.status == Status.CONVERGED) & np.isfinite(loss)
-    handicap = np.nan_to_num(rounding + np.where(is_verified, 0, _INDISTINCT * dispersion))
+    # A failure wins only if it is clearly better, and nothing wins by its rounding.
+    handicap = np.nan_to_num(rounding + np.where(is_verified, 0, _INDISTINCT * dispersion), nan=0)
     best = (loss + handicap).argmin(1)[:, None]
 
     def of(array: np.ndarray, places: np.ndarray) -> np.ndarray:

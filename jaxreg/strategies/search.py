@@ -9,11 +9,12 @@ import numpy as np
 from jaxreg.core.problem import Problem, Solution
 from jaxreg.core.status import Status
 from jaxreg.runtime.host import solve_on_host
-from jaxreg.strategies.exploration import Exploration, linear_parameters, rounds
-from jaxreg.strategies.rivals import Rival, contest, no_rival
+from jaxreg.runtime.passes import joined, put
+from jaxreg.strategies.exploration import MOST_CANDIDATES, Exploration
+from jaxreg.strategies.rivals import Rival, finish, judge, no_rival
 from jaxreg.strategies.trials import Trials
 
-_BLOCK_VALUES = 2**22
+_BLOCK_VALUES = 2**21
 
 
 def search(
@@ -29,23 +30,21 @@ def search(
         solution = solve_on_host(problem, count, is_batch=is_batch, on_done=on_done)
         return solution, no_rival(solution)
     data = problem.take(slice(0, 1)).data
-    step = max(_BLOCK_VALUES // (data.y.size + data.start.size * max(starts or 0, 2048)), 1)
-    parts, is_linear = [], None
+    values = data.y.size + data.start.size * max(starts or 0, MOST_CANDIDATES)
+    step, parts, form = max(_BLOCK_VALUES // values, 1), [], None
     for first in range(0, count, step):
         rows = np.arange(first, min(first + step, count))
         plain = solve_on_host(problem.subset(rows), len(rows), is_batch=is_batch)
         parts.append((plain, no_rival(plain)))
-        own = np.flatnonzero(~np.isin(plain.status, (Status.BAD_DATA, Status.NO_DATA)))
-        if len(own):
-            usable, plain = problem.subset(rows[own]), jax.tree.map(lambda a: a[own], plain)
-            with np.errstate(all="ignore"):  # most candidates are absurd
+        is_usable = ~np.isin(plain.status, (Status.BAD_DATA, Status.NO_DATA))
+        if len(own := np.flatnonzero(is_usable)):
+            usable, plain = problem.subset(rows[own]), jax.tree.map(lambda a, i=own: a[i], plain)
+            with np.errstate(all="ignore"):  # many candidates are absurd
                 trials = Trials(usable, len(own), is_batch=is_batch)
-                is_linear = is_linear or linear_parameters(trials)
-                exploration = Exploration(trials, is_linear)
-                sizes = rounds(trials, starts, is_batch=is_batch)
-                exploration.explore(sizes, may_stop=starts is None, is_batch=is_batch)
-                found = contest(usable, trials, plain, exploration.finalists(), is_batch=is_batch)
-            for whole, part in zip(*map(jax.tree.leaves, (parts[-1], found)), strict=True):
-                whole[own] = part
+                form = form or trials.form()
+                exploration = Exploration(trials, form)
+                exploration.explore(starts, is_batch=is_batch)
+                field = finish(usable, plain, *exploration.finalists(), is_batch=is_batch)
+                put(parts[-1], own, judge(usable, trials, field))
         on_done(len(rows))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return joined(parts)

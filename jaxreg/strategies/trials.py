@@ -2,78 +2,136 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreg.core.problem import PerDataset, Problem
 from jaxreg.optimizers import LevenbergMarquardt
-from jaxreg.runtime.host import capped
-from jaxreg.runtime.passes import pass_over
-from jaxreg.runtime.tiles import ONE_DATASET, Tiling
-from jaxreg.strategies.candidates import Space
-from jaxreg.strategies.magnitudes import magnitudes
+from jaxreg.runtime.passes import joined, pass_over, pass_tiling
+from jaxreg.runtime.tiles import Tiling
+from jaxreg.strategies.candidates import Space, draws, tame_size
+from jaxreg.strategies.magnitudes import has_solver, magnitudes
+from jaxreg.strategies.projection import curves
 from jaxreg.tracing.fingerprint import by_attributes
 
 _TOL = 3e-3
-_TILE_VALUES = 2**16
+
+
+class Form(NamedTuple):
+    """How the model depends on its parameters."""
+
+    is_linear: tuple[bool, ...]  # a set in which it is jointly linear
+    is_coupled: np.ndarray  # the pairs that meet in one term of a sum
 
 
 class Trials:
     """A block of datasets as the search sees them: thinned if large, and with exact x."""
 
     def __init__(self, problem: Problem, count: int, *, is_batch: bool) -> None:
-        kinds = problem.data._replace(x_sigma=None, clusters=None)
+        kinds, structure = problem.data._replace(x_sigma=None, clusters=None), problem.structure
         problem = _thinned(replace(problem, data=kinds).take(np.arange(count)))
-        data, dtype = problem.data, problem.limits.tol.dtype
+        data, self.dtype = problem.data, problem.limits.tol.dtype
+        self.count, self.size = count, data.start.shape[1]
+        self.cost = data.y[0].size * (self.size + 2)  # of one evaluation
+        self.has_solver = has_solver(problem.programs.model.jaxpr)
+        places = np.argsort(structure.order.value) if structure.order else np.arange(self.size)
+        self.is_own = places[: self.size] >= sum(map(math.prod, structure.model_shapes))
+
+        def lazily(kind: Any, array: np.ndarray) -> Any:
+            return PerDataset(array.__getitem__) if isinstance(kind, PerDataset) else array
+
         self.problem = replace(
             problem,
-            data=jax.tree.map(
-                lambda kind, a: PerDataset(a.__getitem__) if isinstance(kind, PerDataset) else a,
-                kinds,
-                data,
-            ),
+            data=jax.tree.map(lazily, kinds, data),
             minibatch_programs=None,
-            limits=problem.limits._replace(tol=np.asarray(_TOL, dtype), max_iter=np.int32(2**30)),
-            structure=problem.structure._replace(
+            structure=structure._replace(
                 optimizer=by_attributes(LevenbergMarquardt()), batch_size=None, covariance=None
             ),
         )
-        self.count, self.dtype, self.size = count, dtype, data.start.shape[1]
-        self.is_opaque = problem.programs.model.is_opaque
-        order = problem.structure.order
-        places = np.argsort(order.value)[: self.size] if order else np.arange(self.size)
-        self.is_own = places >= sum(map(math.prod, problem.structure.model_shapes))  # the loss's
-        whitening = 0 if data.noise_cov is None else data.y[0].size
-        self.values = data.y[0].size * (self.size + 2 + whitening)  # the cost of one evaluation
-        most = 8 if self.is_opaque else max(_TILE_VALUES // self.values, 8 * (self.values < 2**17))
-        lanes = next(lanes for lanes in (120, 56, 24, 8, 1) if lanes <= max(most, 1))
-        tiles = 1 if self.is_opaque else math.ceil((1000 if is_batch else 100) / lanes)
-        self._tiling = Tiling(lanes, min(tiles, max(2**22 // (lanes * self.values), 1)))
+        # A solver's lanes all wait for the slowest, and fail together.
+        self._tiling = Tiling(8, 1) if self.has_solver else pass_tiling(self.problem, is_batch=True)
+        self._examples: dict[Any, Any] = {}
 
         known = pass_over(
-            magnitudes, self.problem, count, self._tiling if is_batch else ONE_DATASET
+            magnitudes, self.problem, count, pass_tiling(self.problem, is_batch=is_batch)
         )
         sides = (-np.inf, np.inf) if data.lower is None else (data.lower, data.upper)
-        start = np.clip(data.start, *sides)
-        self.space = Space(
-            known, *(np.broadcast_to(a, (count, self.size)) for a in (start, *sides))
-        )
+        arrays = np.clip(data.start, *sides), *sides
+        self.space = space = Space(known, *(np.broadcast_to(a, (count, self.size)) for a in arrays))
         units = np.where(known.is_logarithm, 1, np.exp(known.sizes[..., 1]))
-        self.units = np.where(units > 0, units, np.where(start, abs(start), 1)).astype(dtype)
+        self.units = np.where(units > 0, units, np.where(space.init, abs(space.init), 1))
+        if self.has_solver:  # a rate that ran off would keep it stepping for ever
+            most = 10 * np.maximum(tame_size(space), np.exp(known.y[:, :1]))
+            most = np.where(units > 0, np.inf, most)
+            lower, upper = (
+                PerDataset(np.clip(side, *space[2:]).astype(self.dtype).__getitem__)
+                for side in (-most, most)
+            )
+            data = self.problem.data._replace(lower=lower, upper=upper)
+            self.problem = replace(self.problem, data=data)
 
     def run(self, function: Any, datasets: np.ndarray, params: np.ndarray, steps: int = 0) -> Any:
         """`function` at each of `params`, for the dataset in the same place in `datasets`."""
         shape = params.shape[:-1]
         rows = np.broadcast_to(datasets, shape).ravel()
-        copies = self.problem.subset(rows).started_at(
-            params.reshape(len(rows), -1).astype(self.dtype)
+        params = params.reshape(len(rows), -1).astype(self.dtype)
+        limits = self.problem.limits._replace(
+            tol=np.asarray(_TOL, self.dtype), max_iter=np.asarray(steps, np.int32)
         )
-        found = pass_over(
-            function, capped(copies, steps), len(rows), self._tiling, self.units[rows]
-        )
+
+        def part(at: np.ndarray) -> Any:
+            copies = replace(self.problem, limits=limits).subset(rows[at]).started_at(params[at])
+            units = self.units[rows[at]].astype(self.dtype)
+            return pass_over(function, copies, len(at), self._tiling, units)
+
+        everything = np.arange(len(rows))
+        found = self._surviving(function, part, everything) if self.has_solver else part(everything)
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), found)
+
+    def _surviving(self, function: Any, part: Any, everything: np.ndarray) -> Any:
+        """`part` of everything, with infinite results where a solver raises, as diffrax does."""
+        waiting = np.array_split(everything, math.ceil(len(everything) / self._tiling.lanes))
+        parts: list[Any] = []
+        while waiting:
+            at = waiting.pop(0)
+            try:
+                parts.append(part(at))
+                self._examples[function] = parts[-1]
+            except jax.errors.JaxRuntimeError:
+                if len(at) > 1:
+                    waiting[:0] = np.array_split(at, 2)
+                elif waiting or function in self._examples:
+                    parts.append(None)
+                else:
+                    raise
+        failed = jax.tree.map(
+            lambda a: np.full_like(a[:1], np.inf if a.dtype != bool else False),
+            self._examples[function],
+        )
+        return joined([own or failed for own in parts])
+
+    def form(self) -> Form:
+        """From second differences at random points, which any model allows."""
+        size, eps = self.size, np.finfo(self.dtype).eps
+        count = 8 if self.has_solver or self.cost * size > 2**19 else 24
+        rows = np.arange(count) % self.count  # several, in case one is too poor to tell
+        space = jax.tree.map(lambda a: a[rows], self.space)
+        ends = draws(space, 2 * count, np.random.default_rng(0), is_tame=self.has_solver)
+        here, there = (ends[np.arange(count), np.arange(count) + first] for first in (0, count))
+        steps = np.eye(size + 1, size, -1)[:, None] * (there - here) / 2  # the first is none
+        before = self.run(curves, rows, here + steps)[0]
+        is_coupled, is_linear = np.zeros((size, size), bool), np.zeros(size, bool)
+        for i in range(size):
+            after = self.run(curves, rows, here + steps[: i + 2] + steps[i + 1])[0]
+            slopes, level = after - before[: i + 2], abs(after) + abs(before[: i + 2])
+            level = eps**0.6 * (level + level[0]).max(-1)
+            bends = (abs(slopes - slopes[0]).max(-1) > level).any(1)
+            is_coupled[i, : i + 1] = is_coupled[: i + 1, i] = bends[1:]
+            is_linear[i] = (abs(slopes[0]).max(-1) > 100 * level[0]).any()
+            is_linear[i] &= not (is_coupled[i] & is_linear).any()
+        return Form(tuple(is_linear.tolist()), is_coupled)
 
 
 def _thinned(problem: Problem) -> Problem:
@@ -90,6 +148,5 @@ def _thinned(problem: Problem) -> Problem:
 
     x = tuple(cut(leaf, axes[0]) for leaf, axes in zip(data.x, structure.x_axes, strict=True))
     along_y = {name: getattr(data, name) for name in ("y", "sigma", "weights", "counts")}
-    return replace(
-        problem, data=data._replace(x=x, **jax.tree.map(cut, along_y)), programs=programs
-    )
+    data = data._replace(x=x, **jax.tree.map(cut, along_y))
+    return replace(problem, data=data, programs=programs)
