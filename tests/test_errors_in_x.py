@@ -141,6 +141,33 @@ def test_a_complex_y_shares_one_x():
     assert_allclose(fit.stderr**2, np.linalg.inv(best.jac.T @ best.jac).diagonal()[:2], 1e-4)
 
 
+def test_a_wave_is_met_on_its_nearer_side():
+    def wave(p, x, xp=jnp):
+        return p[0] * xp.sin(p[1] * x + p[2])
+
+    x, y = np.random.default_rng(5).normal([TRUE_X, wave([3, 3, 0.5], TRUE_X, np)], [[0.1], [0.02]])
+    fit = jaxreg.fit(wave, x, y, np.array([3.5, 3.1, 0.6]), sigma=0.02, x_sigma=0.1)
+    shifts = np.linspace(-6, 6, 60_001)[:, None]
+
+    def chi_squared(p):
+        return (((wave(p, x + 0.1 * shifts, np) - y) / 0.02) ** 2 + shifts**2).min(0).sum()
+
+    assert_allclose(fit.rss, chi_squared(fit.params), 1e-4)
+    steps = 0.1 * np.linalg.cholesky(fit.cov).T
+    assert min(chi_squared(fit.params + step) for step in [*steps, *-steps]) > fit.rss
+
+
+def test_analyses_use_the_distances():
+    fit = jaxreg.fit(decay, X, Y, START, sigma=SY, x_sigma=SX)
+    for end in jaxreg.profile(fit):
+        held = odr(decay, X, Y, end, SY, SX, fix_beta=np.array([False, True, False]))
+        assert_allclose(held.sum_square - fit.rss, 3.841459, 1e-3)
+    assert_allclose(jaxreg.bootstrap(fit, 400).stderr[1:], fit.stderr[1:], 0.4)
+    x, y = noisy(300, 3)
+    fits = jaxreg.fit_batch(decay, each(x), y, START, sigma=SY, x_sigma=SX)
+    assert np.mean(list(map(bool, jaxreg.diagnose(fits).findings))) < 0.1
+
+
 def test_exact_x_is_the_ordinary_fit():
     fit = jaxreg.fit(decay, X, Y, START, sigma=SY, x_sigma=0 * SX)
     plain = jaxreg.fit(decay, X, Y, START, sigma=SY)

@@ -105,11 +105,11 @@ def test_any_parameters_can_be_shared(shared):
 
 
 def test_bounds_hold_shared_and_own_parameters():
-    for bounds in ({"k": (0, 1.1), "c": (None, 6.0)}, {"k": (0, 5), "c": (None, 6.0)}):
+    for bounds in ({"k": (0, 0.9), "c": (None, 6.0)}, {"k": (0, 5), "c": (None, 6.0)}):
         joint = jaxreg.fit_batch(decay, T, Y, INIT, shared=["k"], bounds=bounds, tol=0)
         agree(joint, dense(Y, bounds=bounds))
         assert joint.at_bound["c"].any()
-        assert (joint.at_bound["k"] == (bounds["k"][1] == 1.1)).all()
+        assert (joint.at_bound["k"] == (bounds["k"][1] == 0.9)).all()
 
 
 def test_bad_and_empty_datasets_take_no_part():
@@ -119,6 +119,15 @@ def test_bad_and_empty_datasets_take_no_part():
     assert list(fits.status[2:4]) == [Status.NO_DATA, Status.BAD_DATA]
     assert np.isnan(fits.params["k"][2:4]).all()
     agree(fits[np.array([0, 1, 4, 5, 6])], dense(Y))
+
+
+def test_a_dataset_with_no_optimum_of_its_own_spoils_no_other():
+    y = 5 + 30 * np.exp(-np.linspace(0.5, 2, COUNT)[:, None] * T) + Y - means()
+    spike = np.where(T == 0, 20.0, np.where(T[1] == T, 2.0, 5.0))
+    init = {"a": 30.0, "k": 1.0, "c": 5.0}
+    fits = jaxreg.fit_batch(decay, T, np.vstack([y, spike]), init, shared=["c"], tol=0)
+    assert not fits.converged[-1]
+    agree(fits[:-1], dense(y, ["c"]))
 
 
 def test_datasets_too_short_to_fit_alone_and_of_any_length():

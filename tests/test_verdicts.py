@@ -146,3 +146,12 @@ def test_as_many_rows_as_parameters(solve):
         solve(lambda p, x: jnp.cumsum(p * x), X + 1, Y, np.ones(6)).params,
         np.diff(Y, prepend=0) / (X + 1),
     )
+
+
+@pytest.mark.parametrize("origin", [0, 1.7e9])
+def test_a_large_dataset_keeps_its_digits(origin):
+    x = np.arange(20_000) / 8
+    y = np.random.default_rng(0).normal(3 + 0.01 * x)
+    fit = jaxreg.fit(lambda p, x: p[0] + p[1] * x, x + origin, y, np.ones(2))
+    (slope, _), cov = np.polyfit(x, y, 1, cov=True)
+    np.testing.assert_allclose([fit.params[1], fit.stderr[1] ** 2], [slope, cov[0, 0]], 1e-8)

@@ -43,6 +43,7 @@ def own_starts(problem: Problem, offer: Offer, count: int, *, is_batch: bool) ->
     return [problem.started_at(starts[:, i]) for i in range(starts.shape[1])]
 
 
+@np.errstate(all="ignore")
 def best_of(
     problems: list[Problem], count: int, *, is_batch: bool, on_done: Callable[[int], Any]
 ) -> Solution:
@@ -53,21 +54,20 @@ def best_of(
     losses = np.full(starts.shape[:2], np.nan)  # which stays where a model repeats itself
     best: Any = None
     for i, problem in enumerate(problems):
+        on_done(count // (len(problems) + 1))
         if not len(rows := np.flatnonzero((starts[i] != starts[:i]).any(2).all(0))):
             continue
         brief = capped(problem if len(rows) == count else problem.subset(rows), _BRIEF_STEPS)
         found = solve_on_host(brief, len(rows), is_batch=is_batch, settles=False)
-        losses[i, rows] = np.where(found.status < Status.NOT_FINITE, found.loss, np.inf)
+        losses[i, rows] = np.where(np.isnan(found.loss), np.inf, found.loss)
         best = found if best is None else _bettered(best, rows, found, np.inf)
 
     # Those that promise more than the best verified optimum, lowest first, until one holds.
     is_open = np.ones(count, bool)
     for turn, places in enumerate(losses.argsort(0)):
         promise = losses[places, np.arange(count)]
-        with np.errstate(invalid="ignore"):
-            is_open &= ~(_score(best, np.inf) - 1e-4 * _dispersion(best) <= promise) & (
-                promise == promise
-            )
+        is_beaten = promise < best.loss - 1e-4 * _dispersion(best)
+        is_open &= (is_beaten | (best.status != Status.CONVERGED)) & ~np.isnan(promise)
         if not len(rows := np.flatnonzero(is_open)):
             break
         again = problems[0].started_at(starts[places, np.arange(count)]).subset(rows)
@@ -76,7 +76,7 @@ def best_of(
             is_void = best.status[rows] != Status.CONVERGED
             put(best, rows[is_void], _rows(found, is_void))
         best = _bettered(best, rows, found, _CLEARLY)
-    on_done(count)
+    on_done(count - count // (len(problems) + 1) * len(problems))
     return best
 
 

@@ -1,0 +1,102 @@
+"""What a fit does with the starts, and the canonical form, that a user's model offers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg import Status, each, losses, models
+
+X = np.linspace(-5, 5, 40)
+TRUTH = {"height": 30.0, "center": 1.0, "width": 0.8, "base": 0.3}
+
+
+class Peak(models.Curve):
+    """Its first start is hopeless, and its second has a negative width."""
+
+    def __call__(self, p, x):
+        return p["height"] * jnp.exp(-0.5 * ((x - p["center"]) / p["width"]) ** 2) + p["base"]
+
+    def start(self, x, y, weights):
+        top, least = jnp.argmax(y), jnp.where(weights > 0, y, jnp.inf).min()
+        yield {"height": y[top], "center": x[top] + 100, "width": 0.1, "base": least}
+        yield {"base": least, "height": y[top], "center": x[top], "width": -1.0}
+
+    def canonical(self, p):
+        return p | {"width": abs(p["width"])}
+
+
+def plain(p, x):
+    return Peak()(p, x)
+
+
+MEAN = 30 * np.exp(-0.5 * ((X - 1) / 0.8) ** 2) + 0.3
+Y = np.random.default_rng(0).normal(MEAN, 1, (6, 40))
+
+
+def same(fit, other, rtol=1e-7):
+    assert fit.names == other.names
+    for name in fit.names:
+        assert_allclose(fit.params[name], other.params[name], rtol)
+    assert_allclose(fit.cov, other.cov, 100 * rtol)
+
+
+@pytest.mark.core
+def test_the_best_start_is_kept_with_the_errors_of_its_canonical_form():
+    same(jaxreg.fit(Peak(), X, Y[0]), jaxreg.fit(plain, X, Y[0], TRUTH))
+
+
+def test_a_batch_starts_each_dataset_from_its_own_observations():
+    y = Y.copy()
+    y[1, ::3], y[2], y[3, 0] = np.nan, np.nan, np.inf
+    fits = jaxreg.fit_batch(Peak(), X, y, tol=0)
+    assert list(fits.status) == [0, 0, Status.NO_DATA, Status.BAD_DATA, 0, 0]
+    same(fits, jaxreg.fit_batch(plain, X, y, TRUTH, tol=0))
+
+
+def test_init_may_give_part_of_the_start():
+    y = Y[:2] + 20 * np.exp(-0.5 * ((X + 3) / 0.5) ** 2)
+    fits = jaxreg.fit_batch(Peak(), X, y, {"center": each([-3.0, 1.0])})
+    assert_allclose(fits.params["center"], [-3, 1], atol=0.2)
+    with pytest.raises(ValueError, match="init names 'centre'"):
+        jaxreg.fit(Peak(), X, y[0], {"centre": 1.0})
+
+
+def test_the_canonical_form_gives_way_to_bounds_and_fixed_values():
+    bounded = jaxreg.fit(Peak(), X, Y[0], bounds={"width": (None, -0.01)})
+    assert_allclose(bounded.params["width"], -jaxreg.fit(Peak(), X, Y[0]).params["width"])
+    assert jaxreg.fit(Peak(), X, Y[0], fixed={"width": -0.8}).params["width"] == -0.8
+
+
+def test_counts_of_zero_start_a_positive_mean():
+    counts, options = np.random.default_rng(1).poisson(MEAN), {"loss": losses.Poisson()}
+    same(jaxreg.fit(Peak(), X, counts, **options), jaxreg.fit(plain, X, counts, TRUTH, **options))
+
+
+def test_a_start_of_its_own_can_be_differentiated_through():
+    def width(y, model, init=None):
+        return jaxreg.fit(model, X, y, init).params["width"]
+
+    with jax.enable_x64(True):
+        slopes = jax.grad(width)(Y[0], Peak())
+    step = 1e-5 * np.cos(X)
+    change = width(Y[0] + step, plain, TRUTH) - width(Y[0] - step, plain, TRUTH)
+    assert_allclose(np.asarray(slopes) @ step, change / 2, 1e-6)
+
+
+def test_a_start_of_the_wrong_form_is_named():
+    class Lacking(Peak):
+        def start(self, x, y, weights):
+            yield TRUTH
+            yield {"height": 1.0}
+
+    class WithNumPy(Peak):
+        def start(self, x, y, weights):
+            return TRUTH | {"center": np.median(x)}
+
+    with pytest.raises(ValueError, match="start must give the shapes"):
+        jaxreg.fit(Lacking(), X, Y[0])
+    with pytest.raises(TypeError, match="start hands a traced value to numpy"):
+        jaxreg.fit(WithNumPy(), X, Y[0])
