@@ -1,6 +1,5 @@
 """A sine wave, whose frequency is read from a periodogram."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,36 +36,48 @@ class Sine(Separable):
         p = where(p["amplitude"] < 0, p | inverted, p)
         return where(abs(p["phase"]) > math.pi, p | {"phase": _wrapped(p["phase"])}, p)
 
+    def best_for(self, sample: Sample, known: Known) -> Params:
+        free = super().best_for(sample, {name: known[name] for name in known if name != "phase"})
+        if "phase" not in known:
+            return free
+        # A given phase is met by the nearest frequency that keeps the wave in step with the data.
+        (low, span), lag = extent(sample.x), free["phase"] - known["phase"]
+        middle, sign = low + span / 2, jnp.sign(known.get("amplitude", jnp.cos(lag)))
+        lag = _wrapped(lag + jnp.where(sign < 0, math.pi, 0))
+        shift = jnp.where(abs(middle) > span / 4, lag / (math.tau * middle), 0)
+        moved = {"amplitude": sign * free["amplitude"], "frequency": free["frequency"] + shift}
+        return free | moved | dict(known)
+
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         if "frequency" in known:
             yield {"frequency": known["frequency"]}
             return
-        cycles, power = _periodogram(sample)
-        span = extent(sample.x)[1]
-        # Among few points a rival can stand higher on the coarse periodogram than the true peak.
-        for _ in range(3 if len(sample.y) <= 32 else 1):
-            best = jnp.asarray(cycles, power.dtype)[power.argmax()]
-            yield Ladder(3, functools.partial(_around, best, span))
-            power = jnp.where(abs(cycles - best) < 0.6, -1, power)
+        cycles, power = _summits(*_periodogram(sample))
+        span, is_sparse = extent(sample.x)[1], len(sample.y) <= 32
+        # Where x is sparse or in bursts, a rival may stand higher than the true peak, until both
+        # are measured without bins.
+        rivals = []
+        for _ in range(4 if is_sparse else 3):
+            best = power.argmax()
+            rivals.append(cycles[best] / span)
+            power = jnp.where(np.arange(len(power)) == best, -1, power)
+        if is_sparse:
+            yield from (_around(frequency, 0.2 / span) for frequency in rivals)
+        else:
+            yield {"frequency": jnp.stack(rivals)}
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         angle = math.tau * shape["frequency"] * (x - x.min())
-        if "phase" in known:
-            waves = {"amplitude": jnp.sin(math.tau * shape["frequency"] * x + known["phase"])}
-        else:
-            waves = {"sine": jnp.sin(angle), "cosine": jnp.cos(angle)}
-        return waves | {"offset": jnp.ones_like(x)}
+        return {"sine": jnp.sin(angle), "cosine": jnp.cos(angle), "offset": jnp.ones_like(x)}
 
     def assemble(self, found: Params, x: Array) -> Params:
-        if "amplitude" in found:
-            return found | {"phase": 0.0}
         phase = jnp.arctan2(found["cosine"], found["sine"])
         phase = _wrapped(phase - math.tau * found["frequency"] * x.min())
         return found | {"amplitude": jnp.hypot(found["sine"], found["cosine"]), "phase": phase}
 
 
-def _around(cycles: Array, span: Array, place: Array) -> Params:
-    return {"frequency": (cycles + 0.2 * (place - 1)) / span}
+def _around(frequency: Array, step: Array) -> Ladder:
+    return Ladder(3, lambda place: {"frequency": frequency + step * (place - 1)})
 
 
 def _wrapped(phase: Any) -> Any:
@@ -80,7 +91,7 @@ def _periodogram(sample: Sample) -> tuple[np.ndarray, Array]:
     """
     points = len(sample.y)
     steps = 4  # for each cycle
-    bins = 2 ** (max(3 * points, 128) - 1).bit_length()
+    bins = _fast_length(max(3 * points, 128))
     low, span = extent(sample.x)
     at = jnp.round((sample.x - low) / span * bins).astype(int)
     weights = sample.weights * inverse_or_zero(sample.weights.sum())
@@ -103,10 +114,25 @@ def _periodogram(sample: Sample) -> tuple[np.ndarray, Array]:
     power = (total * _square(signal) - (jnp.conj(skew) * signal * signal).real) / determinant
     # Evenly spaced x repeats in the window at its own rate, and beyond half of that are aliases.
     occupied = (masses > 0).sum()
-    repeats = (_square(twice) > 0.6) & (4 * cycles > occupied)
-    limit = jnp.where(repeats, cycles + 0.5 / steps, jnp.inf).min()
-    limit = jnp.where(repeats.any(), limit, 0.6 * occupied)
-    return cycles, jnp.where((cycles <= limit) & (determinant > 1e-5), power, -1)
+    repeats = (_square(twice) > 0.85 * float(np.sinc(points / bins)) ** 2) & (4 * cycles > occupied)
+    limit = jnp.where(repeats, cycles + 0.5 / steps, occupied).min()
+    return cycles, jnp.where((determinant > 1e-5) & (cycles <= limit), power, 0)
+
+
+def _summits(cycles: np.ndarray, power: Array) -> tuple[Array, Array]:
+    """The places and heights of the peaks, between the steps; elsewhere the height is -1."""
+    left, right = jnp.pad(power[:-1], (1, 0)), jnp.pad(power[1:], (0, 1))
+    is_summit = (power > left) & (power >= right)
+    shift = (right - left) / (2 * (2 * power - left - right))
+    shift = jnp.where(is_summit & (left > 0) & (right > 0), shift, 0)
+    return cycles + shift * float(cycles[0]), jnp.where(
+        is_summit, power + shift * (right - left) / 4, -1
+    )
+
+
+def _fast_length(least: int) -> int:
+    """The next length that a transform handles quickly."""
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5))
 
 
 def _square(value: Array) -> Array:
