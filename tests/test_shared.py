@@ -105,11 +105,12 @@ def test_any_parameters_can_be_shared(shared):
 
 
 def test_bounds_hold_shared_and_own_parameters():
-    for bounds in ({"k": (0, 0.9), "c": (None, 6.0)}, {"k": (0, 5), "c": (None, 6.0)}):
+    for most_k, most_c in ((0.8, 4.5), (5, 6)):
+        bounds = {"k": (0, most_k), "c": (None, most_c)}
         joint = jaxreg.fit_batch(decay, T, Y, INIT, shared=["k"], bounds=bounds, tol=0)
         agree(joint, dense(Y, bounds=bounds))
         assert joint.at_bound["c"].any()
-        assert (joint.at_bound["k"] == (bounds["k"][1] == 0.9)).all()
+        assert (joint.at_bound["k"] == (most_k == 0.8)).all()
 
 
 def test_bad_and_empty_datasets_take_no_part():

@@ -117,6 +117,12 @@ class Problem:
 
         return self.map_data(of)
 
+    def starts(self, count: int) -> np.ndarray:
+        """The start of each dataset, on the host."""
+        start = self.data.start
+        start = start.take(slice(count)) if isinstance(start, PerDataset) else start
+        return np.broadcast_to(start, (count, start.shape[1]))
+
     def started_at(self, starts: np.ndarray) -> "Problem":
         """The problem with a start for each dataset."""
         data = self.data._replace(start=PerDataset(starts.__getitem__))

@@ -21,6 +21,7 @@ from jaxreg.engine.entries import Vector, cholesky, dot, forward, identity_plus,
 from jaxreg.engine.feet import (
     Curve,
     Foot,
+    Residuals,
     curvature_root,
     expansion,
     gradient,
@@ -57,12 +58,13 @@ class Adjusted(Model):
 
     def __call__(self, params: Params) -> Array:
         shift, is_smooth = self._foot or self._find_foot(params)
+        curve = self._curve(params)
         if self._order > 1:  # a step of length zero, which carries the foot's derivative
-            tangent, bends = expansion(functools.partial(self._residuals, params), shift)
+            tangent, bends = expansion(curve, shift)
             root = curvature_root(*lax.stop_gradient((tangent, bends)))
             force = [own - lax.stop_gradient(own) for own in gradient(tangent, shift)]
             shift = [own - move for own, move in zip(shift, solved(root, force), strict=True)]
-        residuals, slopes = tangent_of(functools.partial(self._residuals, params), shift)
+        residuals, slopes = tangent_of(curve, shift)
         if self._order == 1:  # the distance is stationary in the tangent's slope and point
             slopes = lax.stop_gradient(slopes)
         by_y = list(zip(*slopes, strict=True))
@@ -85,15 +87,13 @@ class Adjusted(Model):
         By the Schur complement, which needs two orders fewer of the model than autodiff would.
         """
         shift = self._find_foot(params).shift
-        root = curvature_root(*expansion(functools.partial(self._residuals, params), shift))
+        root = curvature_root(*expansion(self._curve(params), shift))
 
         def cost(params: list[Array]) -> Array:
-            return squared_distance(self._residuals(params, shift), shift) / 2
+            return squared_distance(self._curve(params)(shift), shift) / 2
 
         def force(params: list[Array]) -> Vector:
-            return forward(
-                root, gradient(tangent_of(functools.partial(self._residuals, params), shift), shift)
-            )
+            return forward(root, gradient(tangent_of(self._curve(params), shift), shift))
 
         def filled(value: Array | None) -> Array:
             return 0 * shift[0] if value is None else value
@@ -119,17 +119,16 @@ class Adjusted(Model):
             4 * eps * abs(x) / jnp.where(sigma > 0, sigma, jnp.inf)
             for x, sigma in zip(model._of_x(model._x), model._sigmas, strict=True)
         ]
-        curve = Curve(
-            functools.partial(model._residuals, params),
-            jnp.minimum(tol, 0.01),
-            grain,
-        )
+        curve = Curve(model._curve(params), jnp.minimum(tol, 0.01), grain)
         return nearest(curve, jnp.zeros_like(model._of_y(model._precision)[0]))
 
-    def _residuals(self, params: Params, shift: Vector) -> Vector:
-        prediction = Model(self._problem, self._moved(shift))(params)
-        gap = jnp.where(self._seen.is_used, prediction - self._seen.y, 0)
-        return self._of_y(gap * self._precision)
+    def _curve(self, params: Params) -> Residuals:
+        def residuals(shift: Vector) -> Vector:
+            prediction = Model(self._problem, self._moved(shift))(params)
+            gap = jnp.where(self._seen.is_used, prediction - self._seen.y, 0)
+            return self._of_y(gap * self._precision)
+
+        return residuals
 
     def _moved(self, shift: Vector) -> tuple[Array, ...]:
         moves = iter(map(operator.mul, shift, self._sigmas))

@@ -83,7 +83,7 @@ def noise_feed(value: Any, name: str, batch_shape: Shape, shape: Shape) -> Feed:
 
 def _noise_error(name: str, given: Shape, batch_shape: Shape, shape: Shape) -> ValueError:
     return ValueError(
-        f"{name} has shape {given}. It must be a scalar, have the shape of one dataset, {shape}, or "
+        f"{name} has shape {given}. It must be a scalar, have one dataset's shape {shape}, or "
         f"have as many axes as {batch_shape + shape} and broadcast to it."
     )
 

@@ -50,7 +50,7 @@ def best_of(
     """Each start gets a brief try, and the best of them is seen through."""
     if len(problems) == 1:
         return solve_on_host(problems[0], count, is_batch=is_batch, on_done=on_done)
-    starts = np.stack([problem.data.start.take(slice(None)) for problem in problems])
+    starts = np.stack([problem.starts(count) for problem in problems])
     losses = np.full(starts.shape[:2], np.nan)  # which stays where a model repeats itself
     best: Any = None
     for i, problem in enumerate(problems):

@@ -5,27 +5,18 @@ leaves a small problem in the shared ones, whose curvature is the Schur compleme
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.problem import Problem, Solution
 from jaxreg.core.status import Status
 from jaxreg.engine.arrow import starting_points
-from jaxreg.engine.loop import NEAR
 from jaxreg.runtime.passes import pass_over, pass_tiling
+from jaxreg.strategies.shared_descent import Bounds, Ending, descend
 from jaxreg.strategies.shared_errors import joint_errors
 from jaxreg.strategies.shared_point import Datasets, Point, with_shared_last
 
 _PILOT = 1024  # datasets that find the way, in a batch of many more
-_MOST_IDLE_STEPS = 12
-
-
-class Ending(NamedTuple):
-    point: Point
-    status: Status
-    steps: int
 
 
 def solve_shared(
@@ -47,11 +38,11 @@ def solve_shared(
             size = min(max(_PILOT, datasets.count // 100), datasets.count)
             rows = np.sort(np.random.default_rng(0).choice(datasets.count, size, replace=False))
             pilot, its = datasets.subset(rows), starts[rows]
-            ends = [_descend(Point.at(pilot, row, its), its, row, bounds, 0) for row in origins]
+            ends = [descend(Point.at(pilot, row, its), its, row, bounds, 0) for row in origins]
             best = min(range(len(ends)), key=lambda i: _rank(ends[i]))
             if ends[best].status == Status.CONVERGED:
                 origin, shared, steps = origins[best], ends[best].point.shared, ends[best].steps
-        ending = _descend(Point.at(datasets, shared, starts), starts, origin, bounds, steps)
+        ending = descend(Point.at(datasets, shared, starts), starts, origin, bounds, steps)
         return _solution(ending, bounds, np.argsort(np.argsort(is_shared, kind="stable")))
 
 
@@ -59,9 +50,7 @@ def _with_own_starts(problem: Problem, count: int) -> Problem:
     if problem.structure.starts_at_mean:
         tiling = pass_tiling(problem, is_batch=True)
         return problem.started_at(pass_over(starting_points, problem, count, tiling))
-    start = problem.data.start
-    start = start.take(slice(count)) if isinstance(start, PerDataset) else start
-    return problem.started_at(np.broadcast_to(start, (count, start.shape[1])))
+    return problem.started_at(problem.starts(count))
 
 
 def _origins(starts: np.ndarray, tries: int) -> list[np.ndarray]:
@@ -73,7 +62,7 @@ def _origins(starts: np.ndarray, tries: int) -> list[np.ndarray]:
     return [np.median(usable, 0), *others[places]]
 
 
-def _shared_bounds(datasets: Datasets) -> tuple[np.ndarray, np.ndarray]:
+def _shared_bounds(datasets: Datasets) -> Bounds:
     lower = np.fmax.reduce(datasets.vectors("lower", -np.inf)[:, datasets.own :])
     upper = np.fmin.reduce(datasets.vectors("upper", np.inf)[:, datasets.own :])
     if not (lower <= upper).all():
@@ -85,98 +74,7 @@ def _rank(ending: Ending) -> tuple[bool, int, float]:
     return ending.status != Status.CONVERGED, -ending.point.sums.n_obs, ending.point.sums.loss
 
 
-class _Quadratic:
-    """The loss near a point, in a basis where Gauss-Newton's curvature is the identity."""
-
-    def __init__(self, point: Point, bounds: tuple[np.ndarray, np.ndarray]) -> None:
-        shared, sums = point.shared, point.sums
-        is_blocked = np.where(sums.gradient > 0, shared <= bounds[0], shared >= bounds[1])
-        _, basis, is_kept = point.factors(~is_blocked)
-        self.basis, self.slope = basis[:, is_kept], sums.gradient @ basis[:, is_kept]
-        self.nullity = (~is_kept & ~is_blocked).sum()
-        values, self.axes = np.linalg.eigh(np.nan_to_num(self.basis.T @ sums.hessian @ self.basis))
-        self.is_saddle = values.min(initial=1) < -1e-6
-        # Gauss-Newton is the safer guide far from the optimum, and Newton the quicker near it.
-        is_close = self.slope @ self.slope < 0.1 * sums.misfit
-        is_trusted = is_close or point.datasets.structure.loss_shapes
-        values = np.maximum(abs(values), 0.01) if is_trusted else np.ones_like(values)
-        self.curvature = self.axes * values @ self.axes.T
-        self.newton = self.step(np.zeros(len(shared)))
-        self.decrement = max(-self.newton @ sums.gradient, self.slope @ self.slope)
-        self._point = point
-
-    def step(self, damping: np.ndarray) -> np.ndarray:
-        ridge = self.basis * damping[:, None]
-        return -self.basis @ np.linalg.solve(self.curvature + ridge.T @ ridge, self.slope)
-
-    def is_within(self, tol: float) -> bool:
-        point = self._point
-        return bool(
-            self.decrement
-            <= tol**2 * point.dispersion + 16 * point.rounding / max(point.sums.n_obs, 1)
-        )
-
-
-def _descend(
-    here: Point, starts: np.ndarray, origin: np.ndarray, bounds: tuple[np.ndarray, ...], steps: int
-) -> Ending:
-    """Damped steps in the shared parameters, from `here`, which came from `origin` in `steps`."""
-    limits = here.datasets.limits
-    if not here.takes_part.any():
-        return Ending(here, Status.NOT_FINITE, steps)
-    damping, idle, scale, local = 1e-4, 0, 0 * origin, _Quadratic(here, bounds)
-    first_reach = here.sums.reach
-    while True:
-        # Far off, a dataset may fail only for the shared values. Near, its noise would hide them.
-        if not here.is_strict and (idle > 2 or local.is_within(1) or steps >= limits.max_iter):
-            here, idle = replace(here, is_strict=True), 0
-            local = _Quadratic(here, bounds)
-        travelled = abs(here.shared - origin)
-        is_settled = abs(local.newton) * steps < 0.03 * travelled
-        is_done = local.is_within(limits.tol) and (is_settled | (local.newton == 0)).all()
-        is_spent = idle >= _MOST_IDLE_STEPS or steps >= limits.max_iter
-        if is_spent or ((is_done or local.is_within(0)) and not local.is_saddle):
-            break
-        scale = np.maximum(scale / 2, np.linalg.norm(here.root, axis=0))
-        step = local.step(np.sqrt(damping) * scale)
-        if local.is_saddle and local.is_within(1):
-            down = local.basis @ local.axes[:, 0] * np.sqrt(here.dispersion / (1 + damping))
-            step += down * np.copysign(1, -down @ here.sums.gradient)
-        trial = here.moved(np.clip(here.shared + step, *bounds), starts)
-        gain, ahead, steps = _gain(here, trial), _Quadratic(trial, bounds), steps + 1
-        # A leap onto a plateau, where a parameter has no effect, could not be taken back.
-        if gain > 0 and ahead.nullity <= local.nullity:
-            is_idle = gain < 1e-9 * here.dispersion and ahead.decrement > 0.8 * local.decrement
-            here, local, damping, idle = trial, ahead, damping / 10, (idle + 1) * is_idle
-        else:
-            damping, idle = max(damping * 4 ** (idle + 1), 0.1), idle + 1
-    is_near = local.is_within(3 * max(limits.tol, NEAR)) and not local.is_saddle
-    # A fit that began at its optimum has come no way to compare its step with.
-    is_settled |= abs(local.newton) <= here.eps**0.5 * abs(here.shared)
-    is_settled |= travelled * np.sqrt(first_reach) <= here.eps**0.75 * np.sqrt(here.sums.size)
-    status = Status.MAX_ITER if steps >= limits.max_iter else Status.STALLED
-    if is_near and is_settled.all():
-        status = Status.CONVERGED
-    elif status == Status.STALLED and (~is_settled & (abs(here.shared) > 5 * abs(origin))).any():
-        status = Status.UNBOUNDED
-    return Ending(here, status, steps)
-
-
-def _gain(here: Point, trial: Point) -> float:
-    """The fall in loss. Below what the loss resolves, the two gradients still show it."""
-    is_lost = here.takes_part & ~trial.takes_part
-    if is_lost.sum() > (0.4 * here.takes_part.sum() if here.is_strict else 0):
-        return -np.inf
-    direct = here.summed(np.where(is_lost, 0, here.each.loss - trial.each.loss))
-    slopes = here.summed(np.where(is_lost[:, None], 0, here.each.gradient + trial.each.gradient))
-    by_slopes = slopes @ (here.shared - trial.shared) / 2
-    sums = here.sums
-    blur = 16 * (here.eps * abs(sums.loss) + np.sqrt(here.rounding * sums.misfit) + here.rounding)
-    is_blurred = max(abs(direct), abs(by_slopes)) <= blur + 0.01 * here.dispersion
-    return by_slopes if is_blurred else direct
-
-
-def _solution(ending: Ending, bounds: tuple[np.ndarray, ...], places: np.ndarray) -> Solution:
+def _solution(ending: Ending, bounds: Bounds, places: np.ndarray) -> Solution:
     """`places` takes the parameters back to the user's order."""
     point, each = ending.point, ending.point.each
     status = np.where(point.status == Status.CONVERGED, ending.status, point.status)

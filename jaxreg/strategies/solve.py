@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.problem import Problem, Solution
 from jaxreg.core.status import Status
 from jaxreg.runtime.passes import joined
 from jaxreg.runtime.routes import solve_problem
@@ -18,6 +17,7 @@ from jaxreg.strategies.own_start import (
     in_canonical_form,
     own_starts,
 )
+from jaxreg.strategies.search import Rival, search
 from jaxreg.strategies.shared import solve_shared
 
 _SHARED_TRIES = 9
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 class Found(NamedTuple):
     solution: Solution
-    rival: Any = None
+    rival: Rival | None = None
 
 
 def solve_apart(
@@ -53,15 +53,12 @@ def solve_apart(
     if starts is None:
         solution = best_of(problems, count, is_batch=is_batch, on_done=on_done)
         return Found(in_canonical_form(problem, offer, solution, is_batch=is_batch))
-    from jaxreg.strategies.search import search
-
     problem = _at_best(problems, count, is_batch)
     wanted = None if starts == "auto" else starts
     solution, rival = search(problem, count, wanted, is_batch=is_batch, on_done=on_done)
     if offer.canonical is not None:  # which leaves nothing to say of a symmetry
         rival = rival._replace(params=canonical_params(problem, offer, rival.params, is_batch))
-        for figure in jax.tree.leaves(rival[:2]):
-            figure[rival.is_same_curve] = np.nan
+        rival.params[rival.is_same_curve], rival.loss[rival.is_same_curve] = np.nan, np.nan
     return Found(in_canonical_form(problem, offer, solution, is_batch=is_batch), rival)
 
 
@@ -70,39 +67,42 @@ def solve_jointly(parts: Sequence[Part], is_shared: np.ndarray, starts: Any) -> 
     sizes, problems = [part.size for part in parts], []
     for part in parts:
         problem = _at_best(
-            own_starts(part.problem, part.offer, part.size, is_batch=True), part.size, True
+            own_starts(part.problem, part.offer, part.size, is_batch=True), part.size
         )
         if starts is not None:  # where the datasets go on their own is where to look
-            alone = solve_apart(part, None, starts, is_batch=True, on_done=lambda _: None).solution
-            problem = _restarted(problem, alone.params, alone.status)
+            alone = solve_apart(part, None, starts, is_batch=True, on_done=lambda _: None)
+            problem = _restarted(problem, alone.solution)
         problems.append(problem)
-    tries = 1 if starts is None else _SHARED_TRIES
-    solution = solve_shared(problems, sizes, is_shared, tries=tries)
-
-    ends = np.split(solution.params, np.cumsum(sizes)[:-1])
-    pairs = zip(parts, ends, strict=True)
-    params = joined([canonical_params(own.problem, own.offer, end, True) for own, end in pairs])
-    is_usable = solution.status == Status.CONVERGED
-    if np.ptp(params[is_usable][:, is_shared], axis=0).any() if is_usable.any() else True:
-        # Where the datasets' forms disagree on a shared parameter, it stays as it is.
-        is_usable &= (params == solution.params)[:, is_shared].all(1)
-    params = np.where(is_usable[:, None], params, solution.params)
-    if (params == solution.params)[is_usable].all():
-        return Found(solution)
-    params[:, is_shared] = params[is_usable.argmax(), is_shared]
-    starts = np.split(params, np.cumsum(sizes)[:-1])
-    return Found(solve_shared(list(map(Problem.started_at, problems, starts)), sizes, is_shared))
+    solution = solve_shared(problems, sizes, is_shared, tries=_SHARED_TRIES if starts else 1)
+    edges = np.cumsum(sizes)[:-1]
+    pairs = zip(parts, np.split(solution.params, edges), strict=True)
+    forms = joined([canonical_params(own.problem, own.offer, end, True) for own, end in pairs])
+    if (params := _agreed(solution, forms, is_shared)) is not None:
+        problems = list(map(Problem.started_at, problems, np.split(params, edges)))
+        solution = solve_shared(problems, sizes, is_shared)
+    return Found(solution)
 
 
-def _restarted(problem: Problem, params: np.ndarray, status: np.ndarray) -> Problem:
-    first = problem.data.start
-    first = first.take(slice(None)) if isinstance(first, PerDataset) else first
-    return problem.started_at(np.where((status == Status.CONVERGED)[:, None], params, first))
+def _agreed(solution: Solution, forms: np.ndarray, is_shared: np.ndarray) -> np.ndarray | None:
+    """The canonical forms, as far as they agree on the shared parameters; None if none is new."""
+    is_taken = solution.status == Status.CONVERGED
+    if (forms[is_taken][:, is_shared] != forms[is_taken.argmax(), is_shared]).any():
+        is_taken &= (forms == solution.params)[:, is_shared].all(1)
+    if (forms == solution.params)[is_taken].all():
+        return None
+    params = np.where(is_taken[:, None], forms, solution.params)
+    return np.where(is_shared, params[is_taken.argmax()], params)
 
 
-def _at_best(problems: list[Problem], count: int, is_batch: bool) -> Problem:
+def _restarted(problem: Problem, solution: Solution) -> Problem:
+    has_optimum = (solution.status == Status.CONVERGED)[:, None]
+    first = problem.starts(len(has_optimum))
+    return problem.started_at(np.where(has_optimum, solution.params, first))
+
+
+def _at_best(problems: list[Problem], count: int, is_batch: bool = True) -> Problem:
     """One problem, started where the best of several fits ended."""
     if len(problems) == 1:
         return problems[0]
     found = best_of(problems, count, is_batch=is_batch, on_done=lambda _: None)
-    return _restarted(problems[0], found.params, found.status)
+    return _restarted(problems[0], found)
