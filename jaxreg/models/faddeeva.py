@@ -54,7 +54,10 @@ def _polynomial(coefficients: Coefficients, real: Any, imag: Any) -> tuple[Any, 
     return slope * real + rest, slope * imag
 
 
-_traced_polynomial = jax.custom_jvp(_polynomial, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _traced_polynomial(coefficients: Coefficients, real: Any, imag: Any) -> tuple[Any, Any]:
+    """Stored, or the compiler would write out the series again in everything that uses it."""
+    return jax.lax.optimization_barrier(_polynomial(coefficients, real, imag))
 
 
 @_traced_polynomial.defjvp

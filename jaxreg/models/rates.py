@@ -52,7 +52,6 @@ class Exponential(Separable):
     def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Any:
         if self.terms == 1:
             return super().start_given(x, y, weights, known)
-        # No fit crosses from decay to growth, since the amplitude is infinite between them.
         sample = self.sample(x, y, weights)
         groups = self.candidates(sample, known)
         starts = [self._params(self._winner(own, sample, known), sample, known) for own in groups]
@@ -81,6 +80,7 @@ class Exponential(Separable):
         fastest, steepest = _representable(fastest, low), _representable(12 / span, low + span)
         decays = jnp.geomspace(jnp.minimum(0.4 / span, fastest / 20), fastest, count)
         growths = -steepest * np.geomspace(1 / 30, 1, 5)
+        # No fit crosses from decay to growth, since the amplitude is infinite between them.
         either = jnp.concatenate([decays, growths])
         # The extremes often fit the noise and run off, though there is an optimum between them.
         middling = decays[np.clip(np.arange(count), count // 4, count - 1 - count // 4)]
@@ -97,11 +97,8 @@ class Exponential(Separable):
         return sizes | {"offset": jnp.ones_like(x)}
 
     def assemble(self, found: Params, x: Array) -> Params:
-        terms = [
-            {"amplitude": found[f"size of {n}"] * jnp.exp(rate * _edge(rate, x)), "rate": rate}
-            for n in self._rates
-            for rate in [found[n]]
-        ]
+        pairs = [(found[f"size of {name}"], found[name]) for name in self._rates]
+        terms = [{"amplitude": a * jnp.exp(k * _edge(k, x)), "rate": k} for a, k in pairs]
         return self._joined(terms, found["offset"])
 
     @property

@@ -52,6 +52,7 @@ class Separable(Curve):
         return found
 
     def admits(self, found: Params, sample: Sample) -> Any:
+        """Which candidates are of the kind that `sample` asks for."""
         return True
 
     def rank(self, params: Params) -> Any:

@@ -104,17 +104,15 @@ def _periodogram(sample: Sample) -> tuple[np.ndarray, Array]:
     cycles = np.arange(1, count + 1) / steps
     masses = binned(weights)
     signal, window = (jnp.fft.rfft(own, steps * bins) for own in (binned(weights * y), masses))
-    signal, once, twice = (
-        signal[1 : count + 1],
-        window[1 : count + 1],
-        window[2 : 2 * count + 1 : 2],
-    )
+    signal, once = signal[1 : count + 1], window[1 : count + 1]
+    twice = window[2 : 2 * count + 1 : 2]
     total, skew = 1 - _square(once), twice - once * once
     determinant = total**2 - _square(skew)
     power = (total * _square(signal) - (jnp.conj(skew) * signal * signal).real) / determinant
     # Evenly spaced x repeats in the window at its own rate, and beyond half of that are aliases.
     occupied = (masses > 0).sum()
-    repeats = (_square(twice) > 0.85 * float(np.sinc(points / bins)) ** 2) & (4 * cycles > occupied)
+    clear = 0.85 * float(np.sinc(points / bins)) ** 2  # allowing for what binning blurs
+    repeats = (_square(twice) > clear) & (4 * cycles > occupied)
     limit = jnp.where(repeats, cycles + 0.5 / steps, occupied).min()
     return cycles, jnp.where((determinant > 1e-5) & (cycles <= limit), power, 0)
 
@@ -125,9 +123,8 @@ def _summits(cycles: np.ndarray, power: Array) -> tuple[Array, Array]:
     is_summit = (power > left) & (power >= right)
     shift = (right - left) / (2 * (2 * power - left - right))
     shift = jnp.where(is_summit & (left > 0) & (right > 0), shift, 0)
-    return cycles + shift * float(cycles[0]), jnp.where(
-        is_summit, power + shift * (right - left) / 4, -1
-    )
+    heights = jnp.where(is_summit, power + shift * (right - left) / 4, -1)
+    return cycles + shift * float(cycles[0]), heights
 
 
 def _fast_length(least: int) -> int:
