@@ -51,6 +51,8 @@ def draws(space: Space, count: int, rng: np.random.Generator, *, is_tame: bool) 
     if is_tame:
         most = tame_size(space)[:, None]
         blind = sign * np.where(abs(blind) < most, abs(blind), most * 10 ** uniform(-3, 0))
+        is_rate = uniform() < np.where(is_bold, 0.3, 0.8)
+        blind = np.where(is_rate, sign * np.exp(uniform(-1, 4) - x[..., 1]), blind)
 
     extent, span, finest = np.moveaxis(known.sizes, -1, 0)
     log = np.where(dares(0.3), extent, span + uniform(0.1, 0.8) * (finest - span))
@@ -60,8 +62,9 @@ def draws(space: Space, count: int, rng: np.random.Generator, *, is_tame: bool) 
     told = np.where(is_placed & ~dares(0.6), within(known.places), told)
     # Every frequency has an optimum of its own, so they are drawn evenly up to Nyquist's.
     turns = np.log(np.pi * known.n_obs[..., None]) + np.log(uniform()) * rng.choice([1, 2], shape)
-    wave = span + known.waves * turns
-    is_wave = (known.waves != 0) & (abs(finest - span) > 0.5)  # a phase owes its size to no data
+    is_wave = (known.waves != 0) & ~is_placed
+    is_phase = abs(finest - span) < 0.5  # it owes its size to no data
+    wave = span + np.where(is_phase, np.log(uniform(0, 2 * np.pi)), known.waves * turns)
     wave = np.where(known.is_logarithm, wave, sign * np.exp(wave))
     told = np.where(is_wave & ~dares(0.3), wave, told)
     values = np.where(np.isnan(told) | dares(0.2) & ~is_wave, blind, told)

@@ -85,7 +85,9 @@ class Exploration:
 
     def _drawn(self, live: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
         trials, space = self._trials, jax.tree.map(lambda a: a[live], self._trials.space)
-        drawn = draws(space, _SCREENED * max(size, 4), rng, is_tame=trials.has_solver)
+        # A wave has about as many optima as there are observations.
+        least = min(trials.cost, MOST_CANDIDATES) if space.magnitudes.waves.any() else 64
+        drawn = draws(space, max(_SCREENED * size, least), rng, is_tame=trials.has_solver)
         return np.where(trials.is_own, space.init[:, None], drawn)
 
     def _bred(self, live: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

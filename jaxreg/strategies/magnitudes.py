@@ -112,7 +112,7 @@ class _Analysis:
         self._places: dict[int, Array] = {}
         self._waves, self._is_logarithm = np.zeros(size), np.zeros(size, bool)
 
-    def solved(self) -> tuple[Any, ...]:
+    def solved(self) -> tuple[Array, Array, Array, Array]:
         dtype, (powers, factors) = self._n_obs.dtype, zip(*self._equations, strict=True)
         inverse = np.linalg.pinv(np.stack(powers), 1e-9)
         is_told = (inverse @ np.stack(powers)).diagonal() > 0.3
@@ -141,7 +141,8 @@ class _Analysis:
                 return bind(eqn, inputs)
             with jax.ensure_compile_time_eval():  # so that a zero is seen to be one
                 return bind(eqn, inputs)
-        if name in _CALLS and not has_solver(inner := next(core.jaxprs_in_params(eqn.params))):
+        inner: Any = next(iter(core.jaxprs_in_params(eqn.params)), None)
+        if name in _CALLS and not has_solver(inner):
             closed = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
             return interpret(inner, getattr(closed, "consts", ()), inputs, self.step)
         if name in _MOVES:

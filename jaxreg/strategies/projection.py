@@ -24,9 +24,9 @@ from jaxreg.tracing.staging import staged
 class Point(NamedTuple):
     params: Any
     loss: Any  # infinite where it is not finite
-    dispersion: Any
+    dispersion: Any  # never below a known one
     blur: Any  # losses this close are the same optimum's
-    is_moving: Any
+    is_moving: Any  # the steps ran out
 
 
 class _Projected(Objective):
@@ -37,7 +37,7 @@ class _Projected(Objective):
     def __init__(self, problem: Problem, is_linear: tuple[bool, ...], units: Array) -> None:
         super().__init__(problem)
         self.linear, self.is_linear = np.flatnonzero(is_linear), np.array(is_linear)[:, None]
-        self.units = units
+        self.units = units  # each parameter's natural size
 
     def at(self, params: Array, previous: Quadratic | None = None) -> Quadratic:
         if len(self.linear) and self.loss_rule.is_least_squares:
@@ -63,9 +63,8 @@ class _Projected(Objective):
         # From zero, since a correction to a value that is decades off would keep no digits.
         origin, seen = jnp.where(self.is_linear, 0, params), self.observations
         residual = seen.residuals(self.model(origin))
-        return self._solved(
-            origin, Terms(residual, seen.weighted(jnp.ones_like(residual)), residual)
-        )
+        root = seen.weighted(jnp.ones_like(residual))
+        return self._solved(origin, Terms(residual**2 / 2, root, residual))
 
     def _solved(self, params: Array, terms: Terms) -> Array:
         """`params` after a Gauss-Newton step in the linear ones."""

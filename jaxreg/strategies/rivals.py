@@ -1,4 +1,4 @@
-"""The finish of a search: which optimum wins, and which other fits about as well."""
+"""Which optimum wins a search, and which other fits about as well."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,6 @@ import numpy as np
 
 from jaxreg.core.problem import Problem, Solution
 from jaxreg.core.status import Status
-from jaxreg.runtime import tiles
-from jaxreg.runtime.host import block_of, filled, solve_on_host, tiling_of
-from jaxreg.runtime.passes import put
 from jaxreg.strategies.projection import curves
 from jaxreg.strategies.trials import Trials
 
@@ -27,45 +24,6 @@ class Rival(NamedTuple):
 def no_rival(solution: Solution) -> Rival:
     params, loss = (np.full_like(a, np.nan) for a in (solution.params, solution.loss))
     return Rival(params, loss, np.zeros(len(loss), bool))
-
-
-def finish(
-    problem: Problem, plain: Solution, starts: np.ndarray, origins: np.ndarray, *, is_batch: bool
-) -> Solution:
-    """The field, (datasets, entries): `plain`, then the ordinary solve from each start.
-
-    `plain` also stands in where a start is NaN.
-    """
-    field = jax.tree.map(lambda a: np.repeat(a[:, None], starts.shape[1] + 1, 1), plain)
-    at = np.nonzero(~np.isnan(starts).any(2))
-    if len(at[0]):
-        copies = problem.subset(at[0])
-        found = solve_on_host(copies.started_at(starts[at]), len(at[0]), is_batch=is_batch)
-        _mark_runaways(copies.started_at(origins[at].astype(starts.dtype)), found, is_batch)
-        entries: Any = at[0], at[1] + 1
-        put(field, entries, found)
-    return field
-
-
-def _mark_runaways(problem: Problem, found: Solution, is_batch: bool) -> None:
-    """Judge loose optima as from their origins, the problem's starts.
-
-    The engine knows a runaway by the way that it has come, and a finalist starts far along it.
-    """
-    if found.errors is None:
-        return
-    is_loose = (found.errors.stderr > 100 * abs(found.params)).any(1)
-    loose = np.flatnonzero(is_loose & np.isin(found.status, (Status.CONVERGED, Status.STALLED)))
-    tiling = tiling_of(problem, is_batch=is_batch, quick=False)
-    for first in range(0, len(loose), tiling.block):
-        rows = loose[first : first + tiling.block]
-        params = found.params[rows].T
-        stop = params, found.steps[rows], np.full_like(params[0], len(params))
-        restart = tiles.Restart(*(filled(array, tiling.block, -1) for array in stop))
-        block = block_of(problem, rows, tiling.block)
-        again = tiles.settle_block(block, restart, np.int32(len(rows)), lanes=tiling.lanes)
-        runs_off = np.asarray(again.status)[: len(rows)] == Status.UNBOUNDED
-        found.status[rows[runs_off]] = Status.UNBOUNDED
 
 
 def judge(problem: Problem, trials: Trials, field: Solution) -> tuple[Solution, Rival]:

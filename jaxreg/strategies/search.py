@@ -11,7 +11,8 @@ from jaxreg.core.status import Status
 from jaxreg.runtime.host import solve_on_host
 from jaxreg.runtime.passes import joined, put
 from jaxreg.strategies.exploration import MOST_CANDIDATES, Exploration
-from jaxreg.strategies.rivals import Rival, finish, judge, no_rival
+from jaxreg.strategies.finish import finish, solve_or_fail
+from jaxreg.strategies.rivals import Rival, judge, no_rival
 from jaxreg.strategies.trials import Trials
 
 _BLOCK_VALUES = 2**21
@@ -34,7 +35,7 @@ def search(
     step, parts, form = max(_BLOCK_VALUES // values, 1), [], None
     for first in range(0, count, step):
         rows = np.arange(first, min(first + step, count))
-        plain = solve_on_host(problem.subset(rows), len(rows), is_batch=is_batch)
+        plain = solve_or_fail(problem.subset(rows), len(rows), is_batch=is_batch)
         parts.append((plain, no_rival(plain)))
         is_usable = ~np.isin(plain.status, (Status.BAD_DATA, Status.NO_DATA))
         if len(own := np.flatnonzero(is_usable)):

@@ -16,6 +16,7 @@ from jaxreg.strategies.magnitudes import has_solver, magnitudes
 from jaxreg.strategies.projection import curves
 from jaxreg.tracing.fingerprint import by_attributes
 
+SOLVER_ERRORS = jax.errors.JaxRuntimeError, ValueError  # the forms of an error in a callback
 _TOL = 3e-3
 
 
@@ -37,7 +38,8 @@ class Trials:
         self.cost = data.y[0].size * (self.size + 2)  # of one evaluation
         self.has_solver = has_solver(problem.programs.model.jaxpr)
         places = np.argsort(structure.order.value) if structure.order else np.arange(self.size)
-        self.is_own = places[: self.size] >= sum(map(math.prod, structure.model_shapes))
+        of_model = sum(map(math.prod, structure.model_shapes))
+        self.is_own = places[: self.size] >= of_model  # which parameters are the loss's
 
         def lazily(kind: Any, array: np.ndarray) -> Any:
             return PerDataset(array.__getitem__) if isinstance(kind, PerDataset) else array
@@ -52,7 +54,7 @@ class Trials:
         )
         # A solver's lanes all wait for the slowest, and fail together.
         self._tiling = Tiling(8, 1) if self.has_solver else pass_tiling(self.problem, is_batch=True)
-        self._examples: dict[Any, Any] = {}
+        self._examples: dict[Any, Any] = {}  # a result of each function, for its shapes
 
         known = pass_over(
             magnitudes, self.problem, count, pass_tiling(self.problem, is_batch=is_batch)
@@ -99,7 +101,7 @@ class Trials:
             try:
                 parts.append(part(at))
                 self._examples[function] = parts[-1]
-            except jax.errors.JaxRuntimeError:
+            except SOLVER_ERRORS:
                 if len(at) > 1:
                     waiting[:0] = np.array_split(at, 2)
                 elif waiting or function in self._examples:
