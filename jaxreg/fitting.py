@@ -109,7 +109,9 @@ def _solve_parts(request: Request, plan: Plan, count: int, progress: bool | None
     direct, starts = request.linear if request.is_direct else None, request.settings.starts
     with progress_bar(count, progress) as on_done:
         if request.shared:
-            found = solve_jointly(plan.parts, plan.is_shared[~plan.parameters.is_fixed], starts)
+            is_fixed = plan.parameters.is_fixed
+            of_own = plan.optimizer_without(is_fixed | plan.is_shared)
+            found = solve_jointly(plan.parts, plan.is_shared[~is_fixed], of_own, starts)
             on_done(count)
         else:
             apart = functools.partial(solve_apart, is_batch=request.is_batch, on_done=on_done)

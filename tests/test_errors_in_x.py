@@ -104,7 +104,8 @@ def test_several_predictors_in_any_layout():
     start, spreads = np.ones(2), np.array([0.05, 0.02])
     found = odr(surface, x, y, start, 0.1, spreads)
     matches(jaxreg.fit(surface, x, y, start, sigma=0.1, x_sigma=spreads), found)
-    as_pair = jaxreg.fit(surface, tuple(x), y, start, sigma=0.1, x_sigma=(0.05, 0.02))
+    matches(jaxreg.fit(surface, x, y, start, sigma=0.1, x_sigma=[0.05 + 0 * X, 0.02]), found)
+    as_pair = jaxreg.fit(surface, tuple(x), y, start, sigma=0.1, x_sigma=spreads)
     matches(as_pair, found)
     assert_allclose(as_pair.fitted_x, found.xplusd, atol=1e-5)
 
@@ -214,7 +215,8 @@ def test_intervals_cover_and_a_bad_dataset_is_alone_in_failing():
 
 def test_the_derivative_through_a_fit_is_the_true_one():
     def rate(x, spread):
-        return jaxreg.fit(decay, x, Y, START, sigma=SY, x_sigma=spread).params[1]
+        fit = jaxreg.fit(decay, x, Y, START, sigma=SY, x_sigma=spread)
+        return fit.params[1] + fit.fitted_x[3]
 
     with jax.enable_x64(True):
         slopes = jax.grad(rate, (0, 1))(X, SX)
@@ -251,5 +253,8 @@ def test_refusals_name_their_cause():
     ]:
         with pytest.raises(ValueError, match=words):
             jaxreg.fit(model, X, Y, START, **options)
+    with pytest.raises(ValueError, match="holds integers"):
+        x = {"g": np.arange(30) % 2, "t": X}
+        jaxreg.fit(lambda p, x: p[x["g"]] + p[2] * x["t"], x, Y, START, sigma=SY, x_sigma=0.1)
     with pytest.raises(ValueError, match="x_sigma has no meaning for a formula"):
         jaxreg.regress("y ~ x", {"x": X, "y": Y}, sigma=SY, x_sigma=SX)

@@ -5,6 +5,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from jax.scipy.stats import norm
@@ -104,6 +105,12 @@ def test_any_parameters_can_be_shared(shared):
     agree(jaxreg.fit_batch(decay, T, y, INIT, shared=shared, tol=0), dense(y, shared))
 
 
+def test_an_optax_optimizer_fits_the_own_parameters():
+    init = {"a": 30.0, "k": 1.0, "c": 5.0}
+    fits = jaxreg.fit_batch(decay, T, Y, init, shared=["k"], optimizer=optax.adam(0.1), tol=1e-5)
+    agree(fits, dense(Y), 1e-4)
+
+
 def test_bounds_hold_shared_and_own_parameters():
     for most_k, most_c in ((0.8, 4.5), (5, 6)):
         bounds = {"k": (0, most_k), "c": (None, most_c)}
@@ -172,6 +179,17 @@ def test_units_and_a_poor_start_do_not_matter(unit, start):
     np.testing.assert_allclose(fits.stderr["a"] / unit, plain.stderr["a"], 1e-7)
 
 
+@pytest.mark.parametrize("offset", [10.0, 30.0, 200.0])
+def test_a_poor_shared_start_traps_no_dataset(offset):
+    y = (
+        Y
+        - means()
+        + np.linspace(5, 100, COUNT)[:, None] * np.exp(-np.linspace(3, 0.5, COUNT)[:, None] * T)
+    )
+    fits = jaxreg.fit_batch(decay, T, y, INIT | {"c": offset}, shared=["c"], tol=0)
+    agree(fits, dense(y, ["c"]), 1e-6)
+
+
 def test_a_large_batch_has_honest_errors():
     rng, count = np.random.default_rng(5), 6000
     truth = means(count)
@@ -221,6 +239,15 @@ def test_regress_shares_a_slope_as_an_analysis_of_covariance():
 def test_a_self_starting_model_needs_no_init():
     fits = jaxreg.fit_batch(models.Exponential(), T * 1e-6, Y, shared=["rate"], tol=0)
     np.testing.assert_allclose(fits.params["rate"], dense(Y).params["k"] * 1e6, 1e-8)
+
+
+def test_shared_peaks_need_not_appear_together():
+    x, rng = np.linspace(0, 10, 80), np.random.default_rng(5)
+    peaks = np.exp(-0.5 * ((x - np.array([[3.0], [6.0]])) / 0.5) ** 2)
+    y = rng.normal(np.repeat([[4, 0], [0, 6]], 3, 0) @ peaks, 0.1)
+    shared = [f"p[{i}].{name}" for i in (0, 1) for name in ("center", "sigma")]
+    fits = jaxreg.fit_batch(models.Gaussian() + models.Gaussian(), x, y, shared=shared)
+    np.testing.assert_allclose([own["center"] for own in fits[0].params], [3, 6], atol=0.02)
 
 
 def test_refusals_name_their_cause():

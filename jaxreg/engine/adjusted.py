@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.problem import Problem
-from jaxreg.engine.entries import Vector, cholesky, dot, forward, identity_plus, solved
+from jaxreg.engine.entries import Vector, cholesky, dot, forward, identity_plus
 from jaxreg.engine.feet import (
     Curve,
     Foot,
@@ -28,6 +28,7 @@ from jaxreg.engine.feet import (
     nearest,
     squared_distance,
     tangent_of,
+    with_derivative,
 )
 from jaxreg.engine.linalg import pairs
 from jaxreg.engine.model import Model, Params
@@ -59,11 +60,8 @@ class Adjusted(Model):
     def __call__(self, params: Params) -> Array:
         shift, is_smooth = self._foot or self._find_foot(params)
         curve = self._curve(params)
-        if self._order > 1:  # a step of length zero, which carries the foot's derivative
-            tangent, bends = expansion(curve, shift)
-            root = curvature_root(*lax.stop_gradient((tangent, bends)))
-            force = [own - lax.stop_gradient(own) for own in gradient(tangent, shift)]
-            shift = [own - move for own, move in zip(shift, solved(root, force), strict=True)]
+        if self._order > 1:
+            shift = with_derivative(curve, shift)
         residuals, slopes = tangent_of(curve, shift)
         if self._order == 1:  # the distance is stationary in the tangent's slope and point
             slopes = lax.stop_gradient(slopes)
@@ -79,7 +77,7 @@ class Adjusted(Model):
         return self._seen.y + whole.reshape(precision.shape) / precision
 
     def fitted_x(self, params: Params) -> tuple[Array, ...]:
-        return self._moved(self._find_foot(params).shift)
+        return self._moved(with_derivative(self._curve(params), self._find_foot(params).shift))
 
     def hessian_terms(self, params: list[Array]) -> list[Array]:
         """Each observation's part in the loss's packed Hessian.

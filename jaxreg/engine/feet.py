@@ -108,6 +108,14 @@ def _descend(curve: Curve, start: Vector) -> tuple[Foot, Array]:
     return Foot(list(map(operator.add, shift, step)), is_smooth), cost
 
 
+def with_derivative(residuals: Residuals, shift: Vector) -> Vector:
+    """A foot after a Newton step of length zero, which gives it its implicit derivative."""
+    tangent, bends = expansion(residuals, shift)
+    root = curvature_root(*lax.stop_gradient((tangent, bends)))
+    force = [own - lax.stop_gradient(own) for own in gradient(tangent, shift)]
+    return list(map(operator.sub, shift, solved(root, force)))
+
+
 def tangent_of(residuals: Residuals, shift: Vector) -> Tangent:
     found = [_partial(residuals, shift, i) for i in range(len(shift))]
     return Tangent(found[0][0], _finite([slopes for _, slopes in found]))

@@ -21,11 +21,13 @@ def keyed_loss(loss: Loss) -> Keyed[Loss]:
     return Keyed(loss, type(loss)) if type(loss).rejects is Loss.rejects else by_attributes(loss)
 
 
-def keyed_optimizer(optimizer: Any, own: Parameters, dtype: np.dtype) -> Keyed[Optimizer]:
+def keyed_optimizer(
+    optimizer: Any, own: Parameters, is_held: np.ndarray, dtype: np.dtype
+) -> Keyed[Optimizer]:
     if isinstance(optimizer, Optimizer):
         return by_attributes(optimizer)
-    layout, loss_layout, free = own.layout, own.loss_layout, np.flatnonzero(~own.is_fixed)
-    size, has_fixed = own.size, own.fixed is not None
+    layout, loss_layout, free = own.layout, own.loss_layout, np.flatnonzero(~is_held)
+    size, has_fixed = own.size, is_held.any()
 
     def to_tree(vector: jax.Array) -> Any:
         flat = jnp.zeros(size, vector.dtype).at[free].set(vector) if has_fixed else vector

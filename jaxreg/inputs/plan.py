@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.core.numerics import namespace
 from jaxreg.core.problem import Data, Limits, Problem, Programs, Structure
+from jaxreg.core.protocols import Optimizer
 from jaxreg.inputs import shapes
 from jaxreg.inputs.arrays import Each, as_floats
 from jaxreg.inputs.batch import Feed, common, per_dataset
@@ -50,11 +51,15 @@ class Plan:
             offered=Offered(request.init, request.curve.bounds) if request.curve else None,
         )
         self.is_shared = self._shared()
-        self._optimizer = keyed_optimizer(request.settings.optimizer, self.parameters, self._dtype)
+        self._optimizer = self.optimizer_without(self.parameters.is_fixed)
         is_regular = request.groups is None
         self.parts = (
             [self._regular_part(programs)] if is_regular else list(self._group_parts(programs))
         )
+
+    def optimizer_without(self, is_held: np.ndarray) -> Keyed[Optimizer]:
+        optimizer = self._request.settings.optimizer
+        return keyed_optimizer(optimizer, self.parameters, is_held, self._dtype)
 
     def _shared(self) -> np.ndarray:
         """Which parameters all datasets have in common, as the loss's own are."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxreg.core.numerics import namespace
 from jaxreg.inputs.arrays import Each, column_names, index_of, is_number_list, is_table
@@ -24,8 +25,20 @@ def read_x_sigma(value: Any, x: Any, read: Callable[[Any, str], Any]) -> Any:
         value = {name: value[name] for name in column_names(value)}
     elif index_of(value) is not None and is_table(x) and set(value.index) <= set(column_names(x)):
         value = dict(value.items())
-    elif is_tree and isinstance(value, list | tuple):
+    elif (
+        is_tree
+        and (isinstance(value, list | tuple) or np.ndim(value) == 1)
+        and len(value) == len(x)
+    ):
         value = dict(enumerate(value))
+    elif (
+        isinstance(value, list | tuple) and not is_number_list(value) and not isinstance(x, Mapping)
+    ):
+        rows = [
+            read(0 if own is None else own, "x_sigma") for own in value
+        ]  # one for each row of x
+        value = namespace(*rows).stack(namespace(*rows).broadcast_arrays(*rows))
+        value = value[:, None] if value.ndim == 1 else value
     if is_number(value) or is_number_list(value) or isinstance(value, str):
         return read(value, "x_sigma")
     arrays = jax.tree.map(lambda leaf: read(leaf, "x_sigma"), value, is_leaf=is_number_list)
@@ -56,6 +69,11 @@ def x_sigma_feeds(
             "x_sigma needs a pointwise model, which predicts each observation from its own entries "
             "of x, and must be given for a part of x that has an entry for each observation."
         )
+    if any(x[i].take(np.arange(1)).dtype.kind != "f" for i in uncertain):
+        raise ValueError(
+            "x_sigma covers a part of x that is complex, or holds integers in a model that indexes "
+            'with x. Name only the measured parts, as in {"t": 0.1}, and give them as floats.'
+        )
     points = math.prod(
         size for size, runs in zip(y_shape, along[uncertain[0]], strict=True) if runs
     )
@@ -76,11 +94,15 @@ def _by_leaf(given: dict[str, Any], predictors: Predictors) -> list[Any]:
     tree = predictors.skeleton.filled(predictors.leaves)
     names = [name for name, _ in take_apart(dict.fromkeys(columns, 0) if columns else tree)[1]]
     if unknown := [name for name in given if name not in names]:
-        raise ValueError(
-            f"x_sigma names {unknown[0]!r}, which is no part of x. x has {', '.join(names[:20])}."
-        )
+        parts = "is one array" if names == ["p"] else f"has {', '.join(names[:20])}"
+        raise ValueError(f"x_sigma names {unknown[0]!r}, which is no part of x. x {parts}.")
     if not columns:
         return [given.get(name) for name in names]
+    if any(isinstance(value, Each) for value in given.values()):
+        raise ValueError(
+            "The model takes x as a matrix, so an x_sigma that differs by dataset must be one "
+            "array: each(...) of shape (datasets, observations or 1, columns)."
+        )
     xp = namespace(*given.values())
     return [xp.stack(xp.broadcast_arrays(*(given.get(name, 0.0) for name in names)), -1)]
 

@@ -50,7 +50,7 @@ def regress(
             "x_sigma has no meaning for a formula, whose columns are derived. Use "
             "jaxreg.fit(jaxreg.models.Linear(), table[columns], y, sigma=..., x_sigma=...)."
         )
-    if by is None and shared:
+    if by is None and np.size(() if shared is None else shared):
         raise ValueError("shared names what the groups of by have in common, so it needs by.")
     table, caller = Table(data), sys._getframe(1)
     own: Any = dict(options)

@@ -104,7 +104,5 @@ def _gain(here: Point, trial: Point) -> float:
     direct = here.summed(np.where(is_lost, 0, here.each.loss - trial.each.loss))
     slopes = here.summed(np.where(is_lost[:, None], 0, here.each.gradient + trial.each.gradient))
     by_slopes = slopes @ (here.shared - trial.shared) / 2
-    sums = here.sums
-    blur = 16 * (here.eps * abs(sums.loss) + np.sqrt(here.rounding * sums.misfit) + here.rounding)
-    is_blurred = max(abs(direct), abs(by_slopes)) <= blur + 0.01 * here.dispersion
+    is_blurred = max(abs(direct), abs(by_slopes)) <= here.resolution + 0.01 * here.dispersion
     return by_slopes if is_blurred else direct

@@ -161,6 +161,12 @@ class Point:
     def rounding(self) -> float:
         return self.eps**2 * self.sums.size
 
+    @property
+    def resolution(self) -> float:
+        """A change in loss this small may be rounding."""
+        sums, rounding = self.sums, self.rounding
+        return 16 * (self.eps * abs(sums.loss) + np.sqrt(rounding * sums.misfit) + rounding)
+
     @functools.cached_property
     def root(self) -> np.ndarray:
         """Of Gauss-Newton's Schur complement."""

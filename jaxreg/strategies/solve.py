@@ -1,13 +1,16 @@
 """The strategies that a request's options call for, in their order."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.core.linear import LinearModel
-from jaxreg.core.problem import Problem, Solution
+from jaxreg.core.problem import PerDataset, Problem, Solution
+from jaxreg.core.protocols import Optimizer
 from jaxreg.core.status import Status
+from jaxreg.runtime.host import capped, solve_on_host
 from jaxreg.runtime.passes import joined
 from jaxreg.runtime.routes import solve_problem
 from jaxreg.strategies.own_start import (
@@ -18,9 +21,10 @@ from jaxreg.strategies.own_start import (
     own_starts,
 )
 from jaxreg.strategies.search import Rival, search
-from jaxreg.strategies.shared import solve_shared
+from jaxreg.strategies.shared import sample_of, solve_shared
+from jaxreg.tracing.fingerprint import Keyed
 
-_SHARED_TRIES = 9
+_GUESSES, _TRIES, _SCOUT_STEPS = 6, 3, 50
 
 
 class Part(NamedTuple):
@@ -62,8 +66,10 @@ def solve_apart(
     return Found(in_canonical_form(problem, offer, solution, is_batch=is_batch), rival)
 
 
-def solve_jointly(parts: Sequence[Part], is_shared: np.ndarray, starts: Any) -> Found:
-    """One fit to the datasets of all the parts, end to end."""
+def solve_jointly(
+    parts: Sequence[Part], is_shared: np.ndarray, optimizer: Keyed[Optimizer], starts: Any
+) -> Found:
+    """One fit to the datasets of all the parts, end to end, whose own parameters `optimizer` fits."""
     sizes, problems = [part.size for part in parts], []
     for part in parts:
         problem = _at_best(
@@ -73,7 +79,13 @@ def solve_jointly(parts: Sequence[Part], is_shared: np.ndarray, starts: Any) -> 
             alone = solve_apart(part, None, starts, is_batch=True, on_done=lambda _: None)
             problem = _restarted(problem, alone.solution)
         problems.append(problem)
-    solution = solve_shared(problems, sizes, is_shared, tries=_SHARED_TRIES if starts else 1)
+    is_searched = starts is not None or parts[0].offer.start is not None
+    most = int(np.argmax(sizes))
+    guesses = _guesses(parts[most], problems[most], is_searched)
+    problems = [replace(p, structure=p.structure._replace(optimizer=optimizer)) for p in problems]
+    solution = solve_shared(
+        problems, sizes, is_shared, guesses[:, is_shared], _TRIES if is_searched else 1
+    )
     edges = np.cumsum(sizes)[:-1]
     pairs = zip(parts, np.split(solution.params, edges), strict=True)
     forms = joined([canonical_params(own.problem, own.offer, end, True) for own, end in pairs])
@@ -81,6 +93,27 @@ def solve_jointly(parts: Sequence[Part], is_shared: np.ndarray, starts: Any) -> 
         problems = list(map(Problem.started_at, problems, np.split(params, edges)))
         solution = solve_shared(problems, sizes, is_shared)
     return Found(solution)
+
+
+def _guesses(part: Part, problem: Problem, is_searched: bool) -> np.ndarray:
+    """Values for the shared parameters, from brief fits of some datasets on their own."""
+    rows = sample_of(part.size)
+    scouts = capped(problem.subset(rows), _SCOUT_STEPS)
+    found = solve_on_host(scouts, len(rows), is_batch=True, settles=False)
+    params = canonical_params(scouts, part.offer, found.params, True)[found.status == 0]
+    guesses = [np.median(params, 0, keepdims=True) if len(params) else params]
+    if is_searched:
+        guesses.append(params[:: len(params) // _GUESSES + 1])
+    has_one_x = not any(isinstance(leaf, PerDataset) for leaf in problem.data.x)
+    if part.offer.start is not None and has_one_x:  # the mean has peaks that no one dataset has
+        mean = np.ma.masked_invalid(problem.data.y.take(rows)).mean(0).filled(np.nan)
+        y = PerDataset(np.broadcast_to(mean, (part.size, *mean.shape)).__getitem__)
+        pooled = part._replace(
+            problem=replace(part.problem, data=part.problem.data._replace(y=y)), size=1
+        )
+        found = solve_apart(pooled, None, None, is_batch=True, on_done=lambda _: None).solution
+        guesses.append(found.params[found.status == Status.CONVERGED])
+    return np.concatenate(guesses)
 
 
 def _agreed(solution: Solution, forms: np.ndarray, is_shared: np.ndarray) -> np.ndarray | None:
