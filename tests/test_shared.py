@@ -211,6 +211,8 @@ def test_compare_asks_whether_to_share():
     assert list(table["model"]) == ["decay, shared k", "decay"]
     np.testing.assert_allclose(table["pvalue"][1], stats.f.sf(ratio, 4, 105))
     np.testing.assert_allclose(table["aic"], [dense(Y).aic, dense(Y, ()).aic])
+    other = jaxreg.fit_batch(decay, T, Y, INIT, shared=["a", "c"])
+    assert jaxreg.compare(other, joint)["test"][1] == "none: not nested"
 
 
 def test_results_keep_the_joint_figures():

@@ -1,5 +1,6 @@
 """Several fits to the same observations, side by side."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -76,7 +77,9 @@ def _as_wholes(flats: list[Flat]) -> Any:
         gain = gain / variance
     gain, df = gain * np.sign(np.diff(size)), abs(np.diff(size))
     kind = "likelihood ratio" if dof == np.inf else "F"
-    names = np.where((df > 0) & (gain > -1e-3), kind, "none: not nested").tolist()
+    pairs = zip(flats, flats[1:], np.diff(size), strict=False)
+    may_nest = [_shares_more(*(own if more > 0 else own[::-1])) for *own, more in pairs]
+    names = np.where((df > 0) & (gain > -1e-3) & may_nest, kind, "none: not nested").tolist()
     names = [_obstacle(*pair) or name for *pair, name in zip(flats, flats[1:], names, strict=False)]
     found = wald_test(np.maximum(gain, 0), df, dof)
     criteria = (cost * n_estimated - 2 * loglik for cost in (2, np.log(n_obs)))
@@ -86,9 +89,15 @@ def _as_wholes(flats: list[Flat]) -> Any:
     return pd.DataFrame({"model": list(map(_name, flats))} | columns | {"test": ["", *names]})
 
 
+def _shares_more(small: Flat, large: Flat) -> bool:
+    """False where `large` shares a parameter that `small` leaves to each dataset."""
+    is_own = ~(small.job.is_shared | small.job.is_fixed)
+    own = itertools.compress(small.job.layout.names, is_own)
+    return set(own).isdisjoint(itertools.compress(large.job.layout.names, large.job.is_shared))
+
+
 def _name(flat: Flat) -> str:
-    model = flat.job.request.model
-    name, shared = getattr(model, "__name__", type(model).__name__), flat.job.request.shared
+    name, shared = flat.job.model_name, flat.job.request.shared
     return f"{name}, shared {', '.join(shared)}" if shared else name
 
 

@@ -60,6 +60,12 @@ class Job:
         """Traced programs do not pickle, and are traced again when they are needed."""
         return {name: value for name, value in vars(self).items() if name != "plan"}
 
+    @property
+    def model_name(self) -> str:
+        model, curve = self.request.model, self.request.curve
+        is_ready_made = curve is not None and curve.signature is not None
+        return repr(model) if is_ready_made else getattr(model, "__name__", type(model).__name__)
+
     def check_model(self) -> None:
         """New data need a new trace, which would pick up a changed global or closure unseen."""
         if not (

@@ -25,9 +25,8 @@ class Report(NamedTuple):
 def describe(fit: Any, flat: Flat) -> Report:
     """`fit` is the `Fit` that presents `flat`."""
     job = flat.job
-    model = getattr(job.request.model, "__name__", type(job.request.model).__name__)
     loss = job.settings.loss
-    method = f"{model}: loss {re.sub(_DEFAULT_ARGUMENTS, '', repr(loss))}"
+    method = f"{job.model_name}: loss {re.sub(_DEFAULT_ARGUMENTS, '', repr(loss))}"
     if isinstance(job.request.loss, Linked):
         method += f", link {job.request.loss.name}"
     if not job.direct:
