@@ -126,6 +126,17 @@ def test_a_plane_is_total_least_squares():
     assert_allclose(fit.params["coef"], -normal[:2] / normal[2], 1e-10)
 
 
+def test_the_most_coordinates_allowed():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 12))
+    points = rng.normal(np.column_stack([x, x @ np.arange(12)]), 0.1)
+    normal = np.linalg.svd(points - points.mean(0))[2][-1]
+    fit = jaxreg.fit(models.Linear(), points[:, :12], points[:, 12], sigma=0.1, x_sigma=0.1)
+    assert_allclose(fit.params["coef"], -normal[:12] / normal[12], 1e-8)
+    with pytest.raises(ValueError, match="allows 12 coordinates"):
+        jaxreg.fit(models.Linear(), points, points[:, 12], sigma=0.1, x_sigma=0.1)
+
+
 def test_a_complex_y_shares_one_x():
     def turn(p, x, xp=jnp):
         return p[0] * xp.exp(1j * p[1] * x)

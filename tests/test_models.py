@@ -50,7 +50,7 @@ def starts(model, x, y, weights=None, known=None):
     """All that a model offers, without compiling a fit."""
 
     def offered(x, y, weights, known):
-        found = model.start_given(x, y, weights, known)
+        found = model.start_given(x, y, weights, known, {})
         return list(found) if isinstance(found, Iterator) else [found]
 
     with jax.enable_x64(y.dtype == np.float64):

@@ -100,3 +100,52 @@ def test_a_start_of_the_wrong_form_is_named():
         jaxreg.fit(Lacking(), X, Y[0])
     with pytest.raises(TypeError, match="start hands a traced value to numpy"):
         jaxreg.fit(WithNumPy(), X, Y[0])
+
+
+DOSES = np.repeat([0, 1e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 1e-5], 5)
+TONE = {"amplitude": 1.0, "frequency": 1.3, "phase": 4.8, "offset": 0.0}
+BOUNDED = {
+    "the sign of a slope": (
+        models.Hill(),
+        DOSES,
+        {"bottom": 0.1, "top": 3.0, "ec50": 8e-8, "slope": -1.2},
+        {"slope": (None, 0), "top": (2, None), "bottom": (0.1, None)},
+        0,
+    ),
+    "the weaker tone": (
+        models.Sine(),
+        X,
+        TONE,
+        {"frequency": (1, 1.8), "phase": (0, 2 * np.pi)},
+        2 * np.sin(2 * np.pi * 0.4 * X),
+    ),
+    "a window for each peak": (
+        models.Gaussian() + models.Gaussian(),
+        X,
+        [{"height": 1.0, "center": 2.0, "sigma": 0.6}, {"height": 5.0, "center": -2, "sigma": 0.3}],
+        {"p[0].center": (0.5, 4), "p[1].center": (-4, -0.5)},
+        0,
+    ),
+    "slow before fast": (
+        models.Exponential(2),
+        X + 5,
+        {"amplitude": np.array([5.0, 9.0]), "rate": np.array([0.3, 2.5]), "offset": 0.0},
+        {"rate[0]": (0, 1), "rate[1]": (1, None), "amplitude": (0, None)},
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BOUNDED)
+def test_a_ready_curve_starts_within_its_bounds(case):
+    model, x, truth, bounds, clutter = BOUNDED[case]
+    y = np.random.default_rng(0).normal(model(truth, x) + clutter, 0.05, (50, len(x)))
+    own, best = (jaxreg.fit_batch(model, x, y, init, bounds=bounds) for init in (None, truth))
+    assert (own.rss <= 1.0001 * best.rss).all()
+
+
+def test_misuse_of_a_ready_curve_is_named():
+    with pytest.raises(ValueError, match="For their logarithms, use Logistic"):
+        jaxreg.fit(models.Hill(), X, Y[0])
+    with pytest.raises(TypeError, match=r"write Hill\(...\)"):
+        jaxreg.fit(models.Hill, DOSES, Y[0])

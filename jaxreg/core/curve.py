@@ -6,9 +6,15 @@ from typing import Any
 
 from jax import Array
 
+# By the names that a report has.
+Known = Mapping[str, Any]
+Bounds = Mapping[str, tuple[Any, Any]]
+
 
 class SelfStarting(ABC):
     """A model that needs no `init`. Its methods are pure JAX, for one dataset."""
+
+    requirement = ""  # what `rejects` asks of x, in words
 
     @abstractmethod
     def __call__(self, params: Any, x: Any) -> Any:
@@ -22,9 +28,13 @@ class SelfStarting(ABC):
         finite but mean nothing.
         """
 
-    def start_given(self, x: Any, y: Array, weights: Array, known: Mapping[str, Array]) -> Any:
-        """`start`, where `fixed` or `init` give some entries, by their names in a report."""
+    def start_given(self, x: Any, y: Array, weights: Array, known: Known, bounds: Bounds) -> Any:
+        """`start`, told of the entries that `fixed` or `init` give, and of those with bounds."""
         return self.start(x, y, weights)
+
+    def rejects(self, x: Any) -> Any:
+        """Which entries of a leaf of x are outside the model's range, in NumPy."""
+        return False
 
     def canonical(self, params: Any) -> Any:
         """The form to report, of those that give the same curve."""
@@ -35,7 +45,7 @@ class SelfStarting(ABC):
         return None
 
     @property
-    def bounds(self) -> Mapping[str, tuple[Any, Any]]:
+    def bounds(self) -> Bounds:
         """Where the model is defined, as `bounds` takes it."""
         return {}
 

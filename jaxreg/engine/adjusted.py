@@ -6,8 +6,6 @@ its Gram matrix is the Schur complement.
 """
 
 import copy
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.problem import Problem
-from jaxreg.engine.entries import Vector, cholesky, dot, forward, identity_plus
+from jaxreg.engine.entries import cholesky, dot, forward, identity_plus, largest
 from jaxreg.engine.feet import (
     Curve,
     Foot,
@@ -65,14 +63,14 @@ class Adjusted(Model):
         residuals, slopes = tangent_of(curve, shift)
         if self._order == 1:  # the distance is stationary in the tangent's slope and point
             slopes = lax.stop_gradient(slopes)
-        by_y = list(zip(*slopes, strict=True))
-        gaps = [own - dot(row, shift) for own, row in zip(residuals, by_y, strict=True)]
+        by_y = jnp.swapaxes(slopes, 0, 1)
+        gaps = residuals - dot(slopes, shift[:, None])
         distances = forward(cholesky(identity_plus(by_y))[0], gaps)
         # Where no tangent touches the curve, its distance is not the curve's.
         cost = squared_distance(residuals, shift)
         stretch = cost * lax.rsqrt(cost * dot(distances, distances))
         stretch = lax.stop_gradient(jnp.where(~is_smooth & (stretch < jnp.inf), stretch, 1))
-        whole = _joined([own * stretch for own in distances], self._y_axes, self._y_shape)
+        whole = _joined(distances * stretch, self._y_axes, self._y_shape)
         precision = jnp.where(self._precision > 0, self._precision, 1)
         return self._seen.y + whole.reshape(precision.shape) / precision
 
@@ -90,19 +88,19 @@ class Adjusted(Model):
         def cost(params: list[Array]) -> Array:
             return squared_distance(self._curve(params)(shift), shift) / 2
 
-        def force(params: list[Array]) -> Vector:
+        def force(params: list[Array]) -> Array:
             return forward(root, gradient(tangent_of(self._curve(params), shift), shift))
 
-        def filled(value: Array | None) -> Array:
-            return 0 * shift[0] if value is None else value
+        def filled(value: Array | None, like: Array) -> Array:
+            return jnp.zeros_like(like) if value is None else value
 
-        pulls = [list(map(filled, self.partial(force, params, i))) for i in range(len(params))]
+        pulls = [filled(self.partial(force, params, i), shift) for i in range(len(params))]
         entries = (
-            filled(self.second(cost, params, i, j)) - dot(pulls[i], pulls[j])
+            filled(self.second(cost, params, i, j), shift[0]) - dot(pulls[i], pulls[j])
             for i, j in pairs(len(params))
         )
         counts = self._seen.weighted(1 / jnp.where(self._precision > 0, self._precision, 1)) ** 2
-        counts = functools.reduce(jnp.maximum, self._of_y(counts))
+        counts = largest(self._of_y(counts))
         return [
             jnp.where(counts > 0, counts * own, 0).reshape(-1, own.shape[-1]) for own in entries
         ]
@@ -113,38 +111,37 @@ class Adjusted(Model):
         eps = float(jnp.finfo(still.data.y.dtype).eps)
         # A step within this is still taken, and few of many observations need one so long.
         tol = jnp.maximum(jnp.sqrt(still.limits.tol) / 3, eps**0.28 * len(self._precision) ** 0.3)
-        grain = [
-            4 * eps * abs(x) / jnp.where(sigma > 0, sigma, jnp.inf)
-            for x, sigma in zip(model._of_x(model._x), model._sigmas, strict=True)
-        ]
+        sigmas = jnp.where(model._sigmas > 0, model._sigmas, jnp.inf)
+        grain = 4 * eps * abs(model._of_x(model._x)) / sigmas
         curve = Curve(model._curve(params), jnp.minimum(tol, 0.01), grain)
-        return nearest(curve, jnp.zeros_like(model._of_y(model._precision)[0]))
+        return nearest(
+            curve, jnp.zeros((len(grain), *model._of_y(model._precision).shape[1:]), grain.dtype)
+        )
 
     def _curve(self, params: Params) -> Residuals:
-        def residuals(shift: Vector) -> Vector:
+        def residuals(shift: Array) -> Array:
             prediction = Model(self._problem, self._moved(shift))(params)
             gap = jnp.where(self._seen.is_used, prediction - self._seen.y, 0)
             return self._of_y(gap * self._precision)
 
         return residuals
 
-    def _moved(self, shift: Vector) -> tuple[Array, ...]:
-        moves = iter(map(operator.mul, shift, self._sigmas))
-        x = list(self._x)
+    def _moved(self, shift: Array) -> tuple[Array, ...]:
+        x, moves = list(self._x), shift * self._sigmas
         for i in self._uncertain:
             axes = self._point_axes(i)
-            own = [part + next(moves) for part in _split(x[i], axes)]
-            x[i] = _joined(own, axes, x[i].shape[:-1])
+            own = _split(x[i], axes)
+            x[i], moves = _joined(own + moves[: len(own)], axes, x[i].shape[:-1]), moves[len(own) :]
         return tuple(x)
 
-    def _of_x(self, leaves: Sequence[Any]) -> Vector:
-        shaped = (
-            (i, jnp.broadcast_to(leaves[i], (*self._x[i].shape[:-1], leaves[i].shape[-1])))
-            for i in self._uncertain
-        )
-        return [part for i, leaf in shaped for part in _split(leaf, self._point_axes(i))]
+    def _of_x(self, leaves: Sequence[Any]) -> Array:
+        lanes = max(leaves[i].shape[-1] for i in self._uncertain)
+        shaped = {
+            i: jnp.broadcast_to(leaves[i], (*self._x[i].shape[:-1], lanes)) for i in self._uncertain
+        }
+        return jnp.concatenate([_split(leaf, self._point_axes(i)) for i, leaf in shaped.items()])
 
-    def _of_y(self, flat: Array) -> Vector:
+    def _of_y(self, flat: Array) -> Array:
         return _split(flat.reshape(*self._y_shape, -1), self._y_axes)
 
     def _point_axes(self, leaf: int) -> list[int]:
@@ -155,14 +152,13 @@ class Adjusted(Model):
         return self._problem.data.y.shape[:-1]
 
 
-def _split(array: Array, axes: list[int]) -> Vector:
-    """The coordinates in an array whose `axes` run over the observations."""
+def _split(array: Array, axes: list[int]) -> Array:
+    """With the coordinates on the first axis, followed by `axes`, those of the observations."""
     rest = [axis for axis in range(array.ndim - 1) if axis not in axes]
     moved = array.transpose(*rest, *axes, -1)
-    return [moved[index] for index in np.ndindex(moved.shape[: len(rest)])]
+    return moved.reshape(-1, *moved.shape[len(rest) :])
 
 
-def _joined(parts: Vector, axes: list[int], shape: tuple[int, ...]) -> Array:
+def _joined(parts: Array, axes: list[int], shape: tuple[int, ...]) -> Array:
     order = [*(axis for axis in range(len(shape)) if axis not in axes), *axes]
-    whole = parts[0] if len(parts) == 1 else jnp.stack(parts)
-    return whole.reshape(*(shape[axis] for axis in order), -1).transpose(*np.argsort(order), -1)
+    return parts.reshape(*(shape[axis] for axis in order), -1).transpose(*np.argsort(order), -1)

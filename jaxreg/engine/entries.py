@@ -1,44 +1,56 @@
-"""Tiny vectors and matrices as lists of arrays, so that each observation has its own."""
+"""Tiny vectors and matrices, one for each observation. Their own axes come first."""
 
-import operator
-from collections.abc import Sequence
+import functools
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-Vector = list[Array]
-Matrix = list[Vector]
+from jaxreg.core.numerics import total
+
+Root = list[Array]  # the columns of a Cholesky factor from the diagonal down, which is inverted
 
 
-def dot(left: Sequence[Array], right: Sequence[Array]) -> Any:
-    return sum(map(operator.mul, left, right))
+def dot(left: Array, right: Array) -> Array:
+    return total(left * right)
 
 
-def identity_plus(rows: Sequence[Sequence[Array]]) -> Matrix:
-    """The lower triangle of the identity plus the rows' inner products."""
-    return [[(i == j) + dot(a, rows[j]) for j in range(i + 1)] for i, a in enumerate(rows)]
+def largest(vector: Array) -> Array:
+    return functools.reduce(jnp.maximum, jnp.unstack(vector))
 
 
-def cholesky(matrix: Matrix) -> tuple[Matrix, Any]:
-    """The factor, with its diagonal inverted, and whether the pivots are clearly positive."""
-    root: Matrix = []
+def identity_plus(rows: Array) -> Array:
+    """The identity plus the rows' inner products."""
+    columns = jnp.swapaxes(rows, 0, 1)
+    identity = np.eye(len(rows), dtype=rows.dtype).reshape(len(rows), -1, *[1] * (rows.ndim - 2))
+    return identity + dot(columns[:, :, None], columns[:, None])
+
+
+def cholesky(matrix: Array) -> tuple[Root, Any]:
+    """The factor, and whether the pivots are clearly positive."""
+    root: Root = []
     is_positive: Any = True
-    for row in matrix:
-        own = forward(root, row[:-1])
-        pivot = row[-1] - dot(own, own)
-        is_positive &= pivot > 1e-3
-        root.append([*own, lax.rsqrt(pivot)])
+    while len(matrix):
+        is_positive &= matrix[0, 0] > 1e-3
+        inverse = lax.rsqrt(matrix[:1, 0])
+        below = matrix[1:, 0] * inverse
+        root.append(jnp.concatenate([inverse, below]) if len(below) else inverse)
+        matrix = matrix[1:, 1:] - below * below[:, None]
     return root, is_positive
 
 
-def forward(root: Matrix, vector: Vector) -> Vector:
-    found: Vector = []
-    for row, entry in zip(root, vector, strict=True):
-        found.append((entry - dot(row, found)) * row[-1])
+def forward(root: Root, vector: Array) -> Array:
+    found = []
+    for column in root:
+        found.append(vector[0] * column[0])
+        vector = vector[1:] - column[1:] * found[-1]
+    return jnp.stack(found)
+
+
+def solved(root: Root, vector: Array) -> Array:
+    vector = forward(root, vector)
+    found = vector[-1:] * root[-1]
+    for i in reversed(range(len(root) - 1)):
+        found = jnp.vstack([((vector[i] - dot(root[i][1:], found)) * root[i][0])[None], found])
     return found
-
-
-def solved(root: Matrix, vector: Vector) -> Vector:
-    size = len(root)
-    flipped = [[root[j][i] for j in range(size - 1, i - 1, -1)] for i in reversed(range(size))]
-    return forward(flipped, forward(root, vector)[::-1])[::-1]

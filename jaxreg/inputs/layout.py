@@ -140,7 +140,7 @@ class Layout:
         raise ValueError(
             f"{argument} names {name!r}, which is not a parameter. "
             + (f"Did you mean {close[0]!r}? " if close else "")
-            + f"init has {', '.join(self.leaf_names[:20])}."
+            + f"The parameters are {', '.join(self.leaf_names[:20])}."
         )
 
     def _within(self, name: str) -> Iterator[Span]:

@@ -21,7 +21,7 @@ def template_of(model: SelfStarting, skeleton: Skeleton, x: Sequence[Spec], y: S
     trees = [model.template()]
 
     def note(y: jax.Array, *x: jax.Array) -> None:
-        first = _starts(model, skeleton.filled(x), y, jnp.ones_like(y.real), {})[0]
+        first = _starts(model, skeleton.filled(x), y, jnp.ones_like(y.real), {}, {})[0]
         own, named = take_apart(first)  # here, since JAX would sort the keys of a result
         trees.append(own.filled([np.zeros(np.shape(leaf)) for _, leaf in named]))
 
@@ -34,6 +34,7 @@ def offer_of(
     model: SelfStarting,
     layout: Layout,
     is_known: np.ndarray,
+    is_bounded: np.ndarray,
     skeleton: Skeleton,
     x: Sequence[Spec],
     y: Spec,
@@ -42,12 +43,20 @@ def offer_of(
 ) -> Offer:
     """`is_known` marks the entries that `init` or `fixed` give."""
 
-    def start(given: jax.Array, y: jax.Array, weights: jax.Array, *x: jax.Array) -> jax.Array:
+    def start(vectors: jax.Array, y: jax.Array, weights: jax.Array, *x: jax.Array) -> jax.Array:
+        given, lower, upper = vectors
         if is_complex:
             y, weights = jax.lax.complex(y[..., 0], y[..., 1]), weights[..., 0]
         known = {layout.names[i]: given[i] for i in np.flatnonzero(is_known)}
-        trees = _starts(model, skeleton.filled(x), y, weights, known)
-        return jnp.where(is_known, given, jnp.stack([vector("start", tree) for tree in trees]))
+        places = np.flatnonzero(is_bounded & ~is_known)
+        bounds = {layout.names[i]: (lower[i], upper[i]) for i in places}
+        trees = _starts(model, skeleton.filled(x), y, weights, known, bounds)
+        found = jnp.where(is_known, given, jnp.stack([vector("start", tree) for tree in trees]))
+        if not bounds:
+            return found
+        forms = jnp.stack(list(map(canonical, found)))
+        fit_in = ((forms >= lower) & (forms <= upper) & ((forms == given) | ~is_known)).all(1)
+        return jnp.where(fit_in[:, None], forms, found)
 
     def canonical(params: jax.Array) -> jax.Array:
         with explained("The model's canonical"):
@@ -63,17 +72,24 @@ def offer_of(
         params = Spec((layout.size,), y.dtype)
         has_form = type(model).canonical is not SelfStarting.canonical
         return Offer(
-            None if is_known.all() else trace(start, params, y, y, *x),
+            None if is_known.all() else trace(start, Spec((3, layout.size), y.dtype), y, y, *x),
             trace(canonical, params) if has_form else None,
         )
 
-    key = is_known.tobytes(), skeleton.key, tuple(x), y, is_complex, jax.config.jax_enable_x64
+    key = (
+        (is_known + 2 * is_bounded).tobytes(),
+        skeleton.key,
+        tuple(x),
+        y,
+        is_complex,
+        jax.config.jax_enable_x64,
+    )
     return traced() if model.signature is None else _cached(model.signature, key, traced)
 
 
-def _starts(model: SelfStarting, x: Any, y: Any, weights: Any, known: Any) -> list[Any]:
+def _starts(model: SelfStarting, x: Any, y: Any, weights: Any, *given: Any) -> list[Any]:
     with explained("The model's start"):
-        found = model.start_given(x, y, weights, known)
+        found = model.start_given(x, y, weights, *given)
         trees = list(found) if inspect.isgenerator(found) else [found]
     if not trees or trees[0] is None:
         raise TypeError("The model's start must return parameters, or yield several.")

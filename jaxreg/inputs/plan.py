@@ -51,6 +51,7 @@ class Plan:
             offered=Offered(request.init, request.curve.bounds) if request.curve else None,
         )
         self.is_shared = self._shared()
+        self._check_range_of_x()
         self._optimizer = self.optimizer_without(self.parameters.is_fixed)
         is_regular = request.groups is None
         self.parts = (
@@ -60,6 +61,16 @@ class Plan:
     def optimizer_without(self, is_held: np.ndarray) -> Keyed[Optimizer]:
         optimizer = self._request.settings.optimizer
         return keyed_optimizer(optimizer, self.parameters, is_held, self._dtype)
+
+    def _check_range_of_x(self) -> None:
+        """A few stray values in a batch fail their own datasets alone."""
+        if (curve := self._request.curve) is None:
+            return
+        for leaf in self.reading.predictors.leaves:
+            values = getattr(leaf, "value", leaf)
+            allowed = 0 if values is leaf and self._request.groups is None else 0.1
+            if isinstance(values, np.ndarray) and np.mean(curve.rejects(values)) > allowed:
+                raise ValueError(f"For {curve!r}, x must be {curve.requirement}.")
 
     def _shared(self) -> np.ndarray:
         """Which parameters all datasets have in common, as the loss's own are."""
@@ -79,6 +90,7 @@ class Plan:
             self._request.curve,
             own.layout,
             own.is_known[: own.layout.size],
+            own.is_bounded[: own.layout.size],
             reading.predictors.skeleton,
             reading.specs(x),
             Spec(y.shape, self._dtype),

@@ -193,6 +193,8 @@ def read_parameter(value: Any, name: str) -> Any:
 
 
 def _check_model(model: Any) -> None:
+    if inspect.isclass(model) and issubclass(model, LinearModel | SelfStarting):
+        raise TypeError(f"model must be an instance: write {model.__name__}(...).")
     if not callable(model):
         raise TypeError(f"model must be a function model(params, x), not {type(model).__name__}.")
     if inspect.isfunction(model):

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg.core.curve import SelfStarting
+from jaxreg.core.curve import Bounds, SelfStarting
 from jaxreg.core.numerics import namespace
 
 Params = dict[str, Any]
-Known = Mapping[str, Any]
 
 # For the logarithm of zero. Being finite, it leaves the derivatives at a zero dose 0, not NaN.
 _LOG_OF_ZERO = -1e15
@@ -49,6 +48,10 @@ def as_array(model: Any, params: Any, x: Any) -> Any:
     if not isinstance(x, jax.Array):
         x = np.asarray(x, np.float64)
     return namespace(x, *jax.tree.leaves(params)).asarray(x)
+
+
+def clipped(value: Any, name: str, bounds: Bounds) -> Any:
+    return namespace(*bounds[name]).clip(value, *bounds[name]) if name in bounds else value
 
 
 def logarithm(x: Any) -> Any:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.linear import LinearModel
-from jaxreg.models.curve import Known, Params
+from jaxreg.models.curve import Params, clipped
 from jaxreg.models.peaks import Peak
 from jaxreg.models.sample import Sample, flat
 from jaxreg.models.separable import Separable
@@ -41,6 +42,7 @@ class Search:
     y: Array
     weights: Array
     known: Sequence[Known]  # for each part
+    bounds: Sequence[Bounds]
 
     def starts(self) -> Iterator[list[Any]]:
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(self.x)]
@@ -85,9 +87,16 @@ class Search:
         return [
             own | {i: self._like(own, j, i), j: self._like(own, i, j)}
             for i, j in itertools.combinations(peaks, 2)
-            if self.parts[i] != self.parts[j] or self.known[i] or self.known[j]
+            if self.parts[i] != self.parts[j] or self._is_marked(i) or self._is_marked(j)
             for own in found
         ]
+
+    def _is_marked(self, i: int) -> bool:
+        return (
+            bool(self.known[i])
+            or self.bounds[i].keys() != self.bounds[0].keys()
+            or "center" in self.bounds[i]
+        )
 
     def _like(self, placed: Placed, old: int, new: int, shift: float = 0, scale: float = 1) -> Any:
         """Peak `new`, modelled on peak `old`."""
@@ -105,11 +114,13 @@ class Search:
         if not isinstance(part, Separable):
             others = {j: own for j, own in self._settled(placed).items() if j != i}
             rest = self._left(others).y.reshape(self.y.shape)
-            found = part.start_given(self.x, rest, self.weights, self.known[i])
+            found = part.start_given(self.x, rest, self.weights, self.known[i], self.bounds[i])
             found = next(found) if isinstance(found, Iterator) else found
             return mapped(lambda leaf: jnp.asarray(leaf, self.y.dtype), found, found)
         others = {j: own for j, own in placed.items() if j != i}
-        sample = part.sample(self.x, self.y, self.weights)._replace(y=self._left(others).y, **wish)
+        sample = part.sample(self.x, self.y, self.weights)._replace(
+            y=self._left(others).y, bounds=self.bounds[i], **wish
+        )
         # With all their derivatives, the others make up for being a little out of place.
         slopes = self._slopes(others, only_linear=False)
         return part.best_for(sample.beside(list(slopes.values())), self.known[i])
@@ -125,6 +136,11 @@ class Search:
     def _judged(self, placed: Placed) -> tuple[Placed, Array]:
         """With the misfit that a step in all parameters would leave, which foretells the fit's."""
         placed = self._settled(placed)
+        placed |= {
+            i: self._given(i, own)
+            for i, own in placed.items()
+            if self.bounds[i] and isinstance(self.parts[i], Separable)
+        }
         slopes = self._slopes(placed, only_linear=False)
         return placed, self._left(placed).beside(list(slopes.values())).misfit(0)
 
@@ -155,10 +171,11 @@ class Search:
         }
 
     def _given(self, i: int, params: Params) -> Params:
-        """`params` with what is known of them."""
+        """`params` with what is known of them, and within their bounds."""
 
         def given(key: str, value: Array) -> Array:
-            own = [self.known[i].get(_name(key, at), value[at]) for at in np.ndindex(value.shape)]
+            entries = {_name(key, at): value[at] for at in np.ndindex(value.shape)}
+            own = [self.known[i].get(n, clipped(v, n, self.bounds[i])) for n, v in entries.items()]
             return jnp.asarray(own, value.dtype).reshape(value.shape)
 
         return {key: given(key, jnp.asarray(value, self.y.dtype)) for key, value in params.items()}

@@ -1,7 +1,7 @@
 """Peaks. Each has its `height` at its centre, and a negative one makes a dip."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.numerics import namespace
-from jaxreg.models.curve import Known, Params, as_array
+from jaxreg.models.curve import Params, as_array, clipped
 from jaxreg.models.faddeeva import voigt
 from jaxreg.models.sample import Sample, extent, flat, least_positive
 from jaxreg.models.separable import Candidates, Separable
@@ -33,7 +34,8 @@ class Peak(Separable):
         centers = np.concatenate([np.linspace(0, 1, count + 1) for count in counts])
         widths = np.concatenate([np.full(count + 1, 1.2 / count) for count in counts])
         yield self.shaped(low + span * centers, span * widths)
-        center = known.get("center", sample.x[_extreme(sample, sample.y)])
+        is_inside = clipped(sample.x, "center", sample.bounds) == sample.x
+        center = known.get("center", sample.x[_extreme(sample, sample.y * is_inside)])
         yield self.shaped(center, _ladder(abs(sample.x - center), span / 6, len(sample.y)))
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
@@ -96,7 +98,7 @@ class Voigt(Peak):
         return {"height": share / (1 + squares) + (1 - share) * jnp.exp(-math.log(2) * squares)}
 
     @property
-    def bounds(self) -> Mapping[str, tuple[Any, Any]]:
+    def bounds(self) -> Bounds:
         # Data that look like either limit put the optimum at a width of zero.
         return dict.fromkeys(self.widths, (0.0, None))
 
@@ -132,7 +134,11 @@ class Gaussian2D(Separable):
         x0, y0 = low[0] + span[0] * across, low[1] + span[1] * down
         yield {"x0": x0, "y0": y0, "sigma": size * sigma}
         level = known.get("offset", sample.y @ sample.weights / sample.weights.sum())
-        x0, y0 = sample.x[:, _extreme(sample, sample.y - level)]
+        xx, yy = sample.x
+        is_inside = (clipped(xx, "x0", sample.bounds) == xx) & (
+            clipped(yy, "y0", sample.bounds) == yy
+        )
+        x0, y0 = sample.x[:, _extreme(sample, (sample.y - level) * is_inside)]
         x0, y0 = known.get("x0", x0), known.get("y0", y0)
         distances = abs(sample.x[0] - x0) + abs(sample.x[1] - y0)
         sigma = _ladder(distances, size / 5, math.isqrt(len(sample.y)))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.numerics import namespace
-from jaxreg.models.curve import Known, Params, as_array, logarithm
+from jaxreg.models.curve import Params, as_array, logarithm
 from jaxreg.models.linear import check_count
 from jaxreg.models.sample import Sample, extent, least_positive
 from jaxreg.models.separable import Candidates, Ladder, Separable
@@ -49,10 +50,10 @@ class Exponential(Separable):
     def rank(self, params: Params) -> Any:
         return -self._split(params)[0]["rate"]
 
-    def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Any:
+    def start_given(self, x: Any, y: Array, weights: Array, known: Known, bounds: Bounds) -> Any:
         if self.terms == 1:
-            return super().start_given(x, y, weights, known)
-        sample = self.sample(x, y, weights)
+            return super().start_given(x, y, weights, known, bounds)
+        sample = self.sample(x, y, weights)._replace(bounds=bounds)
         groups = self.candidates(sample, known)
         starts = [self._params(self._winner(own, sample, known), sample, known) for own in groups]
         misfits = [sample.misfit(self(own, sample.x)) for own in starts]
@@ -95,6 +96,14 @@ class Exponential(Separable):
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         sizes = {f"size of {n}": jnp.exp(shape[n] * (_edge(shape[n], x) - x)) for n in self._rates}
         return sizes | {"offset": jnp.ones_like(x)}
+
+    def limits(self, shape: Params, sample: Sample) -> Bounds:
+        limits = dict(sample.bounds)
+        for name in self._rates:
+            if sides := limits.get(name.replace("rate", "amplitude")):
+                factor = jnp.exp(-shape[name] * _edge(shape[name], sample.x))
+                limits[f"size of {name}"] = sides[0] * factor, sides[1] * factor
+        return limits
 
     def assemble(self, found: Params, x: Array) -> Params:
         pairs = [(found[f"size of {name}"], found[name]) for name in self._rates]

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxreg.core.curve import Bounds
 
 
 class Sample(NamedTuple):
@@ -18,6 +21,7 @@ class Sample(NamedTuple):
     basis: Array | None = None  # orthonormal rows: what the other parts of a sum can explain
     sign: Any = 0  # of the height wanted of a peak; 0 for either
     widest: Any = math.inf  # and its half width at most, as a share of the span of x
+    bounds: Bounds = MappingProxyType({})
 
     def dot(self, a: Array, b: Array) -> Array:
         """Weighted sums of products, as a matrix product that leaves y out of the larger array."""

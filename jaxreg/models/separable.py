@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg.models.curve import Curve, Known, Params, as_array
+from jaxreg.core.curve import Bounds, Known
+from jaxreg.models.curve import Curve, Params, as_array, clipped
 from jaxreg.models.sample import Sample, flat
 from jaxreg.models.trees import where
 
@@ -45,11 +46,15 @@ class Separable(Curve):
 
     @abstractmethod
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
-        """What each coefficient multiplies. One that has a known parameter's name is held."""
+        """What each coefficient multiplies. One named for a known or bounded parameter obeys it."""
 
     def assemble(self, found: Params, x: Array) -> Params:
         """The parameters, from a shape and its coefficients."""
         return found
+
+    def limits(self, shape: Params, sample: Sample) -> Bounds:
+        """The bounds on the coefficients."""
+        return sample.bounds
 
     def admits(self, found: Params, sample: Sample) -> Any:
         """Which candidates are of the kind that `sample` asks for."""
@@ -63,10 +68,10 @@ class Separable(Curve):
         return Sample(flat(as_array(self, y, x), y), y.ravel(), weights.ravel())
 
     def start(self, x: Any, y: Array, weights: Array) -> Any:
-        return self.start_given(x, y, weights, {})
+        return self.start_given(x, y, weights, {}, {})
 
-    def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Any:
-        return self.best_for(self.sample(x, y, weights), known)
+    def start_given(self, x: Any, y: Array, weights: Array, known: Known, bounds: Bounds) -> Any:
+        return self.best_for(self.sample(x, y, weights)._replace(bounds=bounds), known)
 
     def best_for(self, sample: Sample, known: Known) -> Params:
         winners = (self._winner(own, sample, known) for own in self.candidates(sample, known))
@@ -113,13 +118,17 @@ class Separable(Curve):
     def _fits(self, shapes: Params, sample: Sample, known: Known) -> Params:
         """The shapes with their coefficients, and as "gain" the fall in the sum of squares."""
         shapes = {n: jnp.asarray(known.get(n, v), sample.y.dtype) for n, v in shapes.items()}
-        columns = self.columns({name: v[..., None] for name, v in shapes.items()}, sample.x, known)
-        found, gain = _solve(columns, sample, known)
+        shapes = {name: clipped(v, name, sample.bounds) for name, v in shapes.items()}
+        along = {name: v[..., None] for name, v in shapes.items()}
+        columns = self.columns(along, sample.x, {**sample.bounds, **known})
+        found, gain = _solve(columns, sample, known, self.limits(shapes, sample))
         gain = jnp.where(self.admits(shapes | found, sample), gain, -jnp.inf)
         return shapes | found | {"gain": jnp.where(jnp.isfinite(gain), gain, -jnp.inf)}
 
 
-def _solve(columns: dict[str, Array], sample: Sample, known: Known) -> tuple[Params, Array]:
+def _solve(
+    columns: dict[str, Array], sample: Sample, known: Known, limits: Bounds
+) -> tuple[Params, Array]:
     """Each candidate's normal equations, entry by entry, so that what is common is done once."""
     names = sorted(columns, key=lambda name: (name not in known, name not in _LEVELS))
     pairs = [(a, b) for i, a in enumerate(names) for b in names[i:]]
@@ -130,6 +139,7 @@ def _solve(columns: dict[str, Array], sample: Sample, known: Known) -> tuple[Par
         weighted = sample.basis * sample.weights
         shares = {a: jnp.einsum("kn,...n->k...", weighted, columns[a]) for a in names}
         gram = {(a, b): gram[a, b] - sum(map(jnp.multiply, shares[a], shares[b])) for a, b in pairs}
+    whole = dict(gram)
     found, ratios, gain = {}, {}, jnp.zeros((), sample.y.dtype)
     for i, a in enumerate(names):
         inverse = 0 if a in known else 1 / jnp.where(gram[a, a] > least[a], gram[a, a], jnp.inf)
@@ -143,7 +153,21 @@ def _solve(columns: dict[str, Array], sample: Sample, known: Known) -> tuple[Par
                 gram[b, c] -= ratios[a, b] * gram[a, c]
     for a, b in reversed(ratios):
         found[a] -= ratios[a, b] * found[b]
-    return found, gain
+    if limits.keys().isdisjoint(names):
+        return found, gain
+    moves = _into(limits, found, whole, [name for name in names if name not in known])
+    gain -= sum((1 + (a != b)) * moves[a] * moves[b] * entry for (a, b), entry in whole.items())
+    return {a: found[a] + moves[a] for a in names}, gain
+
+
+def _into(limits: Bounds, found: Params, gram: dict[Any, Array], free: list[str]) -> Params:
+    """The moves that bring coefficients within their limits, by a few sweeps of them in turn."""
+    moves = {a: clipped(found[a], a, limits) - found[a] for a in found}
+    for a in free * 2:
+        pull = sum(gram.get((a, b), gram.get((b, a))) * moves[b] for b in found if b != a)
+        wanted = found[a] - pull / jnp.where(gram[a, a] > 0, gram[a, a], jnp.inf)
+        moves[a] = clipped(wanted, a, limits) - found[a]
+    return moves
 
 
 def _pick(values: Array, grid: tuple[int, ...], position: Array) -> Array:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg.core.curve import Known
 from jaxreg.core.numerics import namespace, special_functions
-from jaxreg.models.curve import Known, Params, as_array, logarithm
+from jaxreg.models.curve import Params, as_array, logarithm
 from jaxreg.models.sample import Sample, extent, least_positive
 from jaxreg.models.separable import Candidates, Separable
 from jaxreg.models.trees import where
@@ -30,7 +31,7 @@ class Sigmoid(Separable):
 
     def columns(self, shape: Params, x: Array, known: Known) -> dict[str, Array]:
         step = 1 / (1 + jnp.exp(-self.logit(shape, x)))
-        if "bottom" in known or "top" in known:
+        if _is_sided(known):
             return {"bottom": 1 - step, "top": step}
         return {"level": jnp.ones_like(x), "rise": step}
 
@@ -59,7 +60,7 @@ class Logistic(Sigmoid):
         return self._mirrored(params, "width", params["width"] < 0)
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
-        center, width = _steps(*extent(sample.x), known)
+        center, width = _steps(*extent(sample.x), {**sample.bounds, **known})
         yield {"center": center, "width": width}
 
 
@@ -72,6 +73,10 @@ class Hill(Sigmoid):
 
     names = ("bottom", "top", "ec50", "slope")
     ordered_by = "ec50"
+    requirement = "doses of zero or more. For their logarithms, use Logistic"
+
+    def rejects(self, x: Any) -> Any:
+        return x < 0
 
     def logit(self, params: Params, x: Any) -> Any:
         return params["slope"] * (logarithm(x) - namespace(x).log(params["ec50"]))
@@ -82,7 +87,9 @@ class Hill(Sigmoid):
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         high = jnp.where(sample.x.max() > 0, sample.x.max(), 1)
         low = least_positive(sample.x, high)
-        center, width = _steps(jnp.log(low), jnp.maximum(jnp.log(high / low), 0.01), known)
+        center, width = _steps(
+            jnp.log(low), jnp.maximum(jnp.log(high / low), 0.01), {**sample.bounds, **known}
+        )
         yield {"ec50": jnp.exp(center), "slope": 1 / width}
 
     @property
@@ -90,11 +97,16 @@ class Hill(Sigmoid):
         return ("ec50",)
 
 
+def _is_sided(given: Known) -> bool:
+    """Whether a value or a bound tells a curve from its mirror image."""
+    return not given.keys().isdisjoint(("bottom", "top", "width", "slope"))
+
+
 def _steps(low: Array, span: Array, known: Known) -> tuple[Array, Array]:
     """Centres and widths, the narrower ones closer together."""
     counts = (3, 7, 15)
     centers = np.concatenate([np.linspace(0, 1, count + 1) for count in counts])
     widths = np.concatenate([np.full(count + 1, 0.5 / count) for count in counts])
-    if "bottom" in known or "top" in known:  # which then tells a rise from a fall
+    if _is_sided(known):
         centers, widths = np.tile(centers, 2), np.concatenate([widths, -widths])
     return low + span * centers, span * widths

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.numerics import inverse_or_zero, namespace
-from jaxreg.models.curve import Known, Params, as_array
+from jaxreg.models.curve import Params, as_array, clipped
 from jaxreg.models.sample import Sample, extent
 from jaxreg.models.separable import Candidates, Ladder, Separable
 from jaxreg.models.trees import where
@@ -39,7 +40,7 @@ class Sine(Separable):
     def best_for(self, sample: Sample, known: Known) -> Params:
         free = super().best_for(sample, {name: known[name] for name in known if name != "phase"})
         if "phase" not in known:
-            return free
+            return _turned_into(sample.bounds, free)
         # A given phase is met by the nearest frequency that keeps the wave in step with the data.
         (low, span), lag = extent(sample.x), free["phase"] - known["phase"]
         middle, sign = low + span / 2, jnp.sign(known.get("amplitude", jnp.cos(lag)))
@@ -56,11 +57,16 @@ class Sine(Separable):
         span, is_sparse = extent(sample.x)[1], len(sample.y) <= 32
         # Where x is sparse or in bursts, a rival may stand higher than the true peak, until both
         # are measured without bins.
-        rivals = []
+        rivals, wanted = [], clipped(cycles / span, "frequency", sample.bounds)
+        power = jnp.where(abs(wanted * span - cycles) < 0.25, power, -1)
         for _ in range(4 if is_sparse else 3):
             best = power.argmax()
             rivals.append(cycles[best] / span)
             power = jnp.where(np.arange(len(power)) == best, -1, power)
+        if "frequency" in sample.bounds:  # which may lie beyond the periodogram
+            low, high = sample.bounds["frequency"]
+            even = low + (high - low) * np.linspace(0, 1, 30)
+            yield {"frequency": jnp.where(jnp.isfinite(even), even, rivals[0])}
         if is_sparse:
             yield from (_around(frequency, 0.2 / span) for frequency in rivals)
         else:
@@ -74,6 +80,25 @@ class Sine(Separable):
         phase = jnp.arctan2(found["cosine"], found["sine"])
         phase = _wrapped(phase - math.tau * found["frequency"] * x.min())
         return found | {"amplitude": jnp.hypot(found["sine"], found["cosine"]), "phase": phase}
+
+
+def _turned_into(bounds: Bounds, params: Params) -> Params:
+    """The same wave, in the form that is nearest to the bounds on its phase and amplitude."""
+    if bounds.keys().isdisjoint(("phase", "amplitude")):
+        return params
+    low, high = bounds.get("phase", (-np.inf, np.inf))
+    middle = jnp.clip(0, low + math.pi, high - math.pi)
+    middle = jnp.where(high - low < math.tau, (low + high) / 2, middle)
+
+    def form(sign: int) -> tuple[Params, Array]:
+        phase = middle + _wrapped(params["phase"] + math.pi * (sign < 0) - middle)
+        amplitude = sign * params["amplitude"]
+        lost = abs(clipped(amplitude, "amplitude", bounds) - amplitude)
+        lost += abs(amplitude * (clipped(phase, "phase", bounds) - phase))
+        return params | {"amplitude": amplitude, "phase": phase}, lost
+
+    (plain, lost), (inverted, other) = form(1), form(-1)
+    return where(other < lost / 4, inverted, plain)
 
 
 def _around(frequency: Array, step: Array) -> Ladder:

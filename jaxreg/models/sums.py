@@ -2,14 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
 
+from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.linear import LinearModel
-from jaxreg.models.curve import Addable, Curve, Known
+from jaxreg.models.curve import Addable, Curve
 from jaxreg.models.greedy import Search
 from jaxreg.models.linear import Linear
 from jaxreg.models.separable import Separable
@@ -48,18 +49,24 @@ class Sum(Curve):
         return functools.reduce(operator.add, values)
 
     def start(self, x: Any, y: Array, weights: Array) -> Iterator[list[Any]]:
-        return self.start_given(x, y, weights, {})
+        return self.start_given(x, y, weights, {}, {})
 
-    def start_given(self, x: Any, y: Array, weights: Array, known: Known) -> Iterator[list[Any]]:
-        shares = [
+    def start_given(
+        self, x: Any, y: Array, weights: Array, known: Known, bounds: Bounds
+    ) -> Iterator[list[Any]]:
+        return Search(
+            self.parts, x, y, weights, self._by_part(known), self._by_part(bounds)
+        ).starts()
+
+    def _by_part(self, named: Known) -> list[Known]:
+        return [
             {
                 _unprefixed(name): value
-                for name, value in known.items()
+                for name, value in named.items()
                 if name.startswith(f"p[{i}]")
             }
             for i in range(len(self.parts))
         ]
-        return Search(self.parts, x, y, weights, shares).starts()
 
     def canonical(self, params: Any) -> list[Any]:
         pairs = zip(self.parts, params, strict=True)
@@ -77,7 +84,7 @@ class Sum(Curve):
         return None if any(tree is None for tree in trees) else trees
 
     @property
-    def bounds(self) -> Mapping[str, tuple[Any, Any]]:
+    def bounds(self) -> Bounds:
         return {
             _prefixed(i, name): pair
             for i, part in enumerate(self.parts)

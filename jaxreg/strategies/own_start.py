@@ -30,7 +30,7 @@ _CLEARLY = (
 class Offer(NamedTuple):
     """Both work on a vector of all the model's parameters."""
 
-    start: Program | None  # (known entries, y, weights, *x leaves) -> a row for each start
+    start: Program | None  # (known and bounds, y, weights, *x leaves) -> a row for each start
     canonical: Program | None
 
 
@@ -151,7 +151,9 @@ def _proposed(tile: Problem, is_wanted: Array | None, program: Program) -> Array
         y += ((weights * y).sum(0) / weights.sum(0) - y) / 4
     y, weights = (jnp.where(seen.is_used, a, 0).reshape(data.y.shape) for a in (y, weights))
     given = _flat(tile, data.start)
-    known = given[: program.jaxpr.invars[0].aval.shape[0]]
+    sides = (data.start,) * 2 if data.lower is None else (data.lower, data.upper)
+    known = jnp.stack(jnp.broadcast_arrays(given, *(_flat(tile, side) for side in sides)))
+    known = known[:, : program.jaxpr.invars[0].aval.shape[1]]
 
     def run(weights: Array) -> Array:
         (found,) = over_lanes(program, known, y, weights, *seen.x)
