@@ -144,8 +144,35 @@ def test_a_ready_curve_starts_within_its_bounds(case):
     assert (own.rss <= 1.0001 * best.rss).all()
 
 
+def test_a_missing_observation_shapes_no_start():
+    rng, t = np.random.default_rng(0), np.arange(200.0)
+    frequencies = rng.uniform(0.03, 0.47, (100, 1))
+    y = rng.normal(np.sin(2 * np.pi * frequencies * t), 0.05)
+    y[:50, 50:] = np.nan
+    y[50:][rng.random((50, 200)) < 0.6] = np.nan
+    fits = jaxreg.fit_batch(models.Sine(), t, y)
+    assert_allclose(fits.params["frequency"], frequencies[:, 0], atol=1e-3)
+    steps = np.append(np.tanh(X[1:]) + 0.05 * np.cos(9 * X[1:]), np.nan)
+    near, far = (jaxreg.fit(models.Logistic(), np.append(X[1:], x), steps) for x in (0, 1e6))
+    same(near, far)
+
+
+@pytest.mark.parametrize("origin", [700, 1000, 2900])
+def test_an_amplitude_too_large_to_square_is_no_optimum(origin):
+    y = 5 * np.exp(-0.5 * (X + 5)) + 1 + 0.05 * np.cos(9 * X)
+    plain = jaxreg.fit(models.Exponential(), X + 5, y)
+    fit = jaxreg.fit(models.Exponential(), X + 5 + 400, y)
+    assert_allclose(
+        [fit.params["rate"], fit.stderr["rate"]], [plain.params["rate"], plain.stderr["rate"]], 1e-6
+    )
+    with pytest.raises(jaxreg.FitError):
+        jaxreg.fit(models.Exponential(), X + 5 + origin, y)
+
+
 def test_misuse_of_a_ready_curve_is_named():
     with pytest.raises(ValueError, match="For their logarithms, use Logistic"):
         jaxreg.fit(models.Hill(), X, Y[0])
+    with pytest.raises(ValueError, match="Subtract the first value"):
+        jaxreg.fit(models.Exponential() + models.Gaussian(), X + 1.7e9, Y[0])
     with pytest.raises(TypeError, match=r"write Hill\(...\)"):
         jaxreg.fit(models.Hill, DOSES, Y[0])

@@ -180,3 +180,16 @@ def test_an_equation_with_reverse_derivatives_only():
     t, truth = np.linspace(0, 4, 32), np.array([250, 7, 0.5])
     fit = jaxreg.fit(oscillator, t, noisy(oscillator, truth, t, 3), np.ones(3), starts="auto")
     assert_allclose(abs(fit.params), truth, rtol=0.05)
+
+
+def test_missing_points_neither_hide_a_frequency_nor_make_it_an_alias():
+    def ringing(p, t):
+        return p[0] * jnp.exp(-t / p[1]) * jnp.cos(p[2] * t + p[3]) + p[4]
+
+    rng, t = np.random.default_rng(0), np.linspace(0, 3, 80)
+    omega = rng.uniform(45, 75, (24, 1))
+    y = rng.normal(2 * np.exp(-t) * np.cos(omega * t + 0.5) + 10, 0.1)
+    y[:12, 25:] = np.nan
+    y[12:][rng.random((12, 80)) < 0.5] = np.nan
+    fits = jaxreg.fit_batch(ringing, t, y, np.ones(5), starts="auto")
+    np.testing.assert_allclose(abs(fits.params[:, 2]), omega[:, 0], 0.03)

@@ -1,7 +1,7 @@
 """What a model provides when it finds its own start."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from jax import Array
@@ -13,8 +13,6 @@ Bounds = Mapping[str, tuple[Any, Any]]
 
 class SelfStarting(ABC):
     """A model that needs no `init`. Its methods are pure JAX, for one dataset."""
-
-    requirement = ""  # what `rejects` asks of x, in words
 
     @abstractmethod
     def __call__(self, params: Any, x: Any) -> Any:
@@ -32,9 +30,9 @@ class SelfStarting(ABC):
         """`start`, told of the entries that `fixed` or `init` give, and of those with bounds."""
         return self.start(x, y, weights)
 
-    def rejects(self, x: Any) -> Any:
-        """Which entries of a leaf of x are outside the model's range, in NumPy."""
-        return False
+    def faults(self, x: Any) -> Iterable[tuple[Any, str]]:
+        """Masks of what the model cannot take in a NumPy leaf of x, each with its complaint."""
+        return ()
 
     def canonical(self, params: Any) -> Any:
         """The form to report, of those that give the same curve."""

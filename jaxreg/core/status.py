@@ -38,7 +38,7 @@ _MESSAGES = {
     Status.NOT_FINITE: (
         "The loss or its derivative is not finite here or just beyond, as where a Poisson mean "
         "falls to zero. Choose an init, and bounds, where the model is defined, or lower a fixed "
-        "learning rate."
+        "learning rate. If a parameter is too far from 1 to square, subtract an origin from x."
     ),
     Status.BAD_DATA: (
         "The dataset holds values that cannot be meant: infinite x or y, sigma <= 0, a negative "

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg.core.problem import Problem
-from jaxreg.engine.entries import cholesky, dot, forward, identity_plus, largest
+from jaxreg.engine.entries import cholesky, dot, identity_plus, largest, whitened
 from jaxreg.engine.feet import (
     Curve,
     Foot,
@@ -65,7 +65,7 @@ class Adjusted(Model):
             slopes = lax.stop_gradient(slopes)
         by_y = jnp.swapaxes(slopes, 0, 1)
         gaps = residuals - dot(slopes, shift[:, None])
-        distances = forward(cholesky(identity_plus(by_y))[0], gaps)
+        distances = whitened(cholesky(identity_plus(by_y))[0], gaps)
         # Where no tangent touches the curve, its distance is not the curve's.
         cost = squared_distance(residuals, shift)
         stretch = cost * lax.rsqrt(cost * dot(distances, distances))
@@ -89,7 +89,7 @@ class Adjusted(Model):
             return squared_distance(self._curve(params)(shift), shift) / 2
 
         def force(params: list[Array]) -> Array:
-            return forward(root, gradient(tangent_of(self._curve(params), shift), shift))
+            return whitened(root, gradient(tangent_of(self._curve(params), shift), shift))
 
         def filled(value: Array | None, like: Array) -> Array:
             return jnp.zeros_like(like) if value is None else value

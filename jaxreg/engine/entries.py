@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxreg.core.numerics import total
 
-Root = list[Array]  # the columns of a Cholesky factor from the diagonal down, which is inverted
+Root = list[tuple[Array, Array]]  # L D Lᵀ, column by column: 1 / D, and L below the diagonal
 
 
 def dot(left: Array, right: Array) -> Array:
@@ -33,24 +33,29 @@ def cholesky(matrix: Array) -> tuple[Root, Any]:
     is_positive: Any = True
     while len(matrix):
         is_positive &= matrix[0, 0] > 1e-3
-        inverse = lax.rsqrt(matrix[:1, 0])
-        below = matrix[1:, 0] * inverse
-        root.append(jnp.concatenate([inverse, below]) if len(below) else inverse)
-        matrix = matrix[1:, 1:] - below * below[:, None]
+        inverse = 1 / matrix[0, 0]
+        root.append((inverse, matrix[1:, 0] * inverse))
+        matrix = matrix[1:, 1:] - root[-1][1] * matrix[1:, :1]
     return root, is_positive
 
 
-def forward(root: Root, vector: Array) -> Array:
-    found = []
-    for column in root:
-        found.append(vector[0] * column[0])
-        vector = vector[1:] - column[1:] * found[-1]
-    return jnp.stack(found)
+def whitened(root: Root, vector: Array) -> Array:
+    """With the inverse matrix as its inner product."""
+    entries = zip(_forward(root, vector), root, strict=True)
+    return jnp.stack([own * inverse * lax.rsqrt(inverse) for own, (inverse, _) in entries])
 
 
 def solved(root: Root, vector: Array) -> Array:
-    vector = forward(root, vector)
-    found = vector[-1:] * root[-1]
-    for i in reversed(range(len(root) - 1)):
-        found = jnp.vstack([((vector[i] - dot(root[i][1:], found)) * root[i][0])[None], found])
+    *entries, last = _forward(root, vector)
+    found = (last * root[-1][0])[None]
+    for own, (inverse, below) in reversed(list(zip(entries, root, strict=False))):
+        found = jnp.vstack([(own * inverse - dot(below, found))[None], found])
+    return found
+
+
+def _forward(root: Root, vector: Array) -> list[Array]:
+    found = []
+    for _, below in root:
+        found.append(vector[0])
+        vector = vector[1:] - below * vector[0]
     return found

@@ -36,6 +36,13 @@ def is_faint(objective: Objective, here: Quadratic) -> Array:
     return here.scale * size <= objective.eps**0.75 * jnp.sqrt(objective.y_squared)
 
 
+def is_out_of_range(objective: Objective, here: Quadratic) -> Array:
+    """Parameters so large that they still matter, though their columns' squares underflow."""
+    least = float(jnp.finfo(objective.dtype).tiny) ** 0.5 / objective.eps**0.2
+    matters = abs(here.params) * least > objective.eps**0.5 * jnp.sqrt(objective.y_squared)
+    return (here.scale < least) & matters & (objective.y_squared > 0)
+
+
 def allowed_distance(objective: Objective, reason: Array) -> Array:
     """How many standard errors from an optimum a lane may be, given why it stopped."""
     tol = objective.problem.limits.tol
@@ -93,6 +100,9 @@ def examine(objective: Orthogonal, outcome: Outcome) -> Findings:
     if np.isfinite(objective.loss_rule.edges).any() and not objective.loss_rule.saturates:
         is_walled = ~jnp.isfinite(rises[:size, np.flatnonzero(abs(_LADDER) == 0.01)]).all((0, 1))
         status = jnp.where(is_walled & (status != Status.CONVERGED), Status.NOT_FINITE, status)
+
+    is_lost = (status == Status.CONVERGED) & is_out_of_range(objective, here).any(0)
+    status = jnp.where(is_lost, Status.NOT_FINITE, status)
 
     # Damping cannot fall through steps that rounding hides, as in a line through timestamps.
     whole_step = objective.clip(here.params + inspection.step)

@@ -12,7 +12,7 @@ from jaxreg.core.problem import Problem, Progress, Solution
 from jaxreg.core.protocols import Quadratic
 from jaxreg.core.status import Status
 from jaxreg.engine.errors import errors, information
-from jaxreg.engine.examine import allowed_distance, examine, is_faint
+from jaxreg.engine.examine import allowed_distance, examine, is_faint, is_out_of_range
 from jaxreg.engine.linalg import inverse_root
 from jaxreg.engine.loop import NEAR, Outcome, begin, has_settled, is_near, minimize
 from jaxreg.engine.matrix_free import MatrixFree
@@ -185,7 +185,7 @@ def _is_plain_optimum(
     is_stationary = is_near(
         objective, here, inspection.decrement, allowed_distance(objective, reason)
     )
-    is_sound = is_kept & ~is_faint(objective, here)
+    is_sound = is_kept & ~is_faint(objective, here) & ~is_out_of_range(objective, here)
     if not (objective.problem.structure.is_linear and objective.loss_rule.is_convex):
         hessian = information(objective, here, basis, is_kept)
         is_sound &= inverse_root(hessian, jnp.full(is_kept.shape, 0.01))[1]

@@ -69,8 +69,9 @@ class Plan:
         for leaf in self.reading.predictors.leaves:
             values = getattr(leaf, "value", leaf)
             allowed = 0 if values is leaf and self._request.groups is None else 0.1
-            if isinstance(values, np.ndarray) and np.mean(curve.rejects(values)) > allowed:
-                raise ValueError(f"For {curve!r}, x must be {curve.requirement}.")
+            for mask, complaint in curve.faults(values) if isinstance(values, np.ndarray) else ():
+                if np.mean(mask) > allowed:
+                    raise ValueError(complaint)
 
     def _shared(self) -> np.ndarray:
         """Which parameters all datasets have in common, as the loss's own are."""

@@ -60,6 +60,14 @@ class Reading:
                 errors.append(error)
         if request.is_batch and "each(" not in str(errors[0]):
             errors[0].add_note("In a batch, wrap x or init that differs by dataset in each(...).")
+        if (
+            request.curve is not None
+            and isinstance(getattr(self, "init", None), list)
+            and request.curve.template() is None
+        ):
+            errors[0].add_note(
+                "A list from start is one set of parameters. To offer several, yield them."
+            )
         raise errors[0]
 
     def _functions_for(self, predictors: Predictors, ranks: Sequence[int]) -> Programs:

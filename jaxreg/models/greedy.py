@@ -145,15 +145,18 @@ class Search:
         return placed, self._left(placed).beside(list(slopes.values())).misfit(0)
 
     def _left(self, placed: Placed) -> Sample:
-        values = (flat(self.parts[i](own, self.x), self.y) for i, own in placed.items())
+        values = (self._values(i, own) for i, own in placed.items())
         return Sample(self.x, self.y.ravel() - sum(values), self.weights.ravel())
+
+    def _values(self, i: int, params: Any) -> Array:
+        return jnp.where(self.weights.ravel() > 0, flat(self.parts[i](params, self.x), self.y), 0)
 
     def _slopes(self, placed: Placed, *, only_linear: bool) -> dict[Entry, Array]:
         """The derivatives of the sum, in the entries that are not known."""
 
         def slope(entry: Entry) -> Array:
             def curve(step: Array) -> Array:
-                return flat(self.parts[entry[0]](_moved(placed, entry, step), self.x), self.y)
+                return self._values(entry[0], _moved(placed, entry, step))
 
             zero = jnp.zeros((), self.y.dtype)
             return jax.jvp(curve, (zero,), (zero + 1,))[1]

@@ -13,7 +13,7 @@ from jaxreg.core.curve import Bounds, Known
 from jaxreg.core.numerics import namespace
 from jaxreg.models.curve import Params, as_array, clipped
 from jaxreg.models.faddeeva import voigt
-from jaxreg.models.sample import Sample, extent, flat, least_positive
+from jaxreg.models.sample import Sample, extent, flat, least_positive, sample_of
 from jaxreg.models.separable import Candidates, Separable
 
 
@@ -119,7 +119,7 @@ class Gaussian2D(Separable):
 
     def sample(self, x: Any, y: Array, weights: Array) -> Sample:
         axes = jnp.broadcast_arrays(*self._axes(y, x))
-        return Sample(jnp.stack([flat(axis, y) for axis in axes]), y.ravel(), weights.ravel())
+        return sample_of(jnp.stack([flat(axis, y) for axis in axes]), y, weights)
 
     def candidates(self, sample: Sample, known: Known) -> Iterator[Candidates]:
         low, span = extent(sample.x)

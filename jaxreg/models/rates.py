@@ -18,6 +18,7 @@ from jaxreg.models.separable import Candidates, Ladder, Separable
 from jaxreg.models.trees import contenders, in_order, stacked
 
 _MOST_COMBINATIONS = 4096
+_FARTHEST = 300  # spans of x from zero, beyond which only a straight line has an amplitude
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Exponential(Separable):
         x = as_array(self, params, x)
         terms = (t["amplitude"] * namespace(x).exp(-t["rate"] * x) for t in self._split(params))
         return sum(terms, params["offset"])
+
+    def faults(self, x: Any) -> Iterator[tuple[Any, str]]:
+        low, high = (end.reduce(np.atleast_1d(x), -1) for end in (np.fmin, np.fmax))
+        complaint = (
+            "x is too far from 0 for Exponential, whose amplitude is its value there and would "
+            "overflow. Subtract the first value from x."
+        )
+        yield (high > low) & (abs(1.0 * low) > _FARTHEST * (1.0 * high - low)), complaint
 
     def template(self) -> Params:
         return self._joined([{"amplitude": 0.0, "rate": 0.0}] * self.terms, 0.0)

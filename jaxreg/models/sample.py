@@ -55,6 +55,13 @@ class Sample(NamedTuple):
         return part if self.basis is None else part.beside(list(self.basis[:, at]))
 
 
+def sample_of(x: Array, y: Array, weights: Array) -> Sample:
+    """A missing observation takes the x of one that is there, so that its own shapes nothing."""
+    weights = weights.ravel()
+    stand_in = x[..., weights.argmax(), None]
+    return Sample(jnp.where(weights > 0, x, stand_in), y.ravel(), weights)
+
+
 def flat(values: Array, like: Array) -> Array:
     """An entry for each of `like`'s."""
     return (values if values.size == like.size else jnp.broadcast_to(values, like.shape)).ravel()

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxreg.core.curve import Bounds, Known
 from jaxreg.models.curve import Curve, Params, as_array, clipped
-from jaxreg.models.sample import Sample, flat
+from jaxreg.models.sample import Sample, flat, sample_of
 from jaxreg.models.trees import where
 
 # More candidates than this are ranked on a part of a long dataset, which bounds the memory.
@@ -65,7 +65,7 @@ class Separable(Curve):
         return params[self.ordered_by]
 
     def sample(self, x: Any, y: Array, weights: Array) -> Sample:
-        return Sample(flat(as_array(self, y, x), y), y.ravel(), weights.ravel())
+        return sample_of(flat(as_array(self, y, x), y), y, weights)
 
     def start(self, x: Any, y: Array, weights: Array) -> Any:
         return self.start_given(x, y, weights, {}, {})

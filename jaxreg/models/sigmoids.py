@@ -73,10 +73,9 @@ class Hill(Sigmoid):
 
     names = ("bottom", "top", "ec50", "slope")
     ordered_by = "ec50"
-    requirement = "doses of zero or more. For their logarithms, use Logistic"
 
-    def rejects(self, x: Any) -> Any:
-        return x < 0
+    def faults(self, x: Any) -> Iterator[tuple[Any, str]]:
+        yield x < 0, "x must be doses of zero or more for Hill. For their logarithms, use Logistic."
 
     def logit(self, params: Params, x: Any) -> Any:
         return params["slope"] * (logarithm(x) - namespace(x).log(params["ec50"]))

@@ -138,7 +138,9 @@ def _periodogram(sample: Sample) -> tuple[np.ndarray, Array]:
     occupied = (masses > 0).sum()
     clear = 0.85 * float(np.sinc(points / bins)) ** 2  # allowing for what binning blurs
     repeats = (_square(twice) > clear) & (4 * cycles > occupied)
-    limit = jnp.where(repeats, cycles + 0.5 / steps, occupied).min()
+    limit = jnp.where(
+        repeats.any(), jnp.where(repeats, cycles, jnp.inf).min() + 0.5 / steps, occupied
+    )
     return cycles, jnp.where((determinant > 1e-5) & (cycles <= limit), power, 0)
 
 

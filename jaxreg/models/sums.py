@@ -68,6 +68,9 @@ class Sum(Curve):
             for i in range(len(self.parts))
         ]
 
+    def faults(self, x: Any) -> list[tuple[Any, str]]:
+        return [own for part in self.parts if isinstance(part, Curve) for own in part.faults(x)]
+
     def canonical(self, params: Any) -> list[Any]:
         pairs = zip(self.parts, params, strict=True)
         found = [part.canonical(own) if isinstance(part, Curve) else own for part, own in pairs]

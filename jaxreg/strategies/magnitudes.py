@@ -39,7 +39,7 @@ class Magnitudes(NamedTuple):
     is_logarithm: Any  # the model reads `exp` of the parameter, and the size is of that
     x: Any  # (leaves + 1, 5): the size and the range of each leaf, and of a constant 1
     y: Any
-    n_obs: Any
+    n_obs: Any  # or the points of the even grid that they lie on, which sets Nyquist's frequency
 
 
 class _Term(NamedTuple):
@@ -69,6 +69,9 @@ def magnitudes(tile: Problem, own: None, common: None) -> Magnitudes:
 def _of_dataset(problem: Problem, x: Any, fixed: Any, y: Array) -> Magnitudes:
     structure, program, size = problem.structure, problem.programs.model, len(problem.data.start)
     n_obs = (y == y).sum().astype(y.dtype)
+    grids = [_grid_size(leaf) for leaf in x if leaf.shape == y.shape and leaf.dtype == y.dtype]
+    if len(grids) == 1:
+        n_obs = jnp.clip(grids[0], n_obs, 8 * n_obs)
     analysis = _Analysis(size, n_obs)
     if size <= _MOST_PARAMETERS:
         held = [] if fixed is None else [analysis.known(value) for value in fixed]
@@ -84,6 +87,13 @@ def _of_dataset(problem: Problem, x: Any, fixed: Any, y: Array) -> Magnitudes:
                 analysis.equate(number, level)
     of_x = [_survey(leaf, True, n_obs) for leaf in (*x, 1.0) if np.size(leaf)]
     return Magnitudes(*analysis.solved(), jnp.stack(of_x), _survey(y, True, n_obs), n_obs)
+
+
+def _grid_size(x: Array) -> Array:
+    """The points of an even grid that holds all of x; 0 where there is none."""
+    gaps = jnp.diff(jnp.sort(x))
+    steps = gaps / jnp.where(gaps > 0, gaps, jnp.inf).min(initial=jnp.inf)
+    return jnp.where((abs(steps - jnp.round(steps)) < 0.01).all(), steps.sum() + 1, 0)
 
 
 def _survey(values: Any, where: Any, n_obs: Array) -> Array:

@@ -27,7 +27,7 @@ def no_rival(solution: Solution) -> Rival:
 
 
 def judge(problem: Problem, trials: Trials, field: Solution) -> tuple[Solution, Rival]:
-    """Each dataset's winner and its rival. A tie goes to the earliest entry."""
+    """Each dataset's winner and its rival. A tie goes to the earliest entry that is no alias."""
     rows, eps, tol = np.arange(trials.count), np.finfo(trials.dtype).eps, problem.limits.tol
     dispersion = field.misfit / np.maximum(field.n_obs - trials.size, 1)
     rounding = 16 * eps * (abs(field.loss) + np.sqrt(field.size * field.misfit) + eps * field.size)
@@ -44,7 +44,10 @@ def judge(problem: Problem, trials: Trials, field: Solution) -> tuple[Solution, 
 
     slack = of(2 * rounding + (1e-8 + 4 * tol**2) * dispersion, best)
     is_tied = (loss <= of(loss, best) + slack) & (is_verified == of(is_verified, best))
-    winner = is_tied.argmax(1)[:, None]
+    is_alias = _is_too_fast(trials, field.params) & ~_is_too_fast(
+        trials, trials.space.init[:, None]
+    )
+    winner = (is_tied * (2 - is_alias)).argmax(1)[:, None]
     solution = jax.tree.map(lambda a: a[rows, winner[:, 0]], field)
 
     # Parameters that the data leave free have infinite errors, so a flat valley is one optimum.
@@ -66,3 +69,10 @@ def judge(problem: Problem, trials: Trials, field: Solution) -> tuple[Solution, 
     has_rival = is_rival[place]
     params = np.where(has_rival[:, None], field.params[place], np.nan)
     return solution, Rival(params, np.where(has_rival, loss[place], np.nan), is_same[place])
+
+
+def _is_too_fast(trials: Trials, params: np.ndarray) -> np.ndarray:
+    """Which entries have a frequency above Nyquist's."""
+    known = trials.space.magnitudes
+    turns = (abs(params) / trials.units[:, None]) ** (known.waves * ~known.is_logarithm)[:, None]
+    return (turns > np.pi * known.n_obs[:, None, None]).any(2)

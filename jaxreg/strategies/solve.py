@@ -69,7 +69,7 @@ def solve_apart(
 def solve_jointly(
     parts: Sequence[Part], is_shared: np.ndarray, optimizer: Keyed[Optimizer], starts: Any
 ) -> Found:
-    """One fit to the datasets of all the parts, end to end, whose own parameters `optimizer` fits."""
+    """One fit to all the parts' datasets, end to end. `optimizer` is for their own parameters."""
     sizes, problems = [part.size for part in parts], []
     for part in parts:
         problem = _at_best(
