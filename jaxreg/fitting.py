@@ -23,6 +23,7 @@ from jaxreg.runtime.passes import joined
 from jaxreg.runtime.progress import progress_bar
 from jaxreg.strategies.own_start import solve_traced
 from jaxreg.strategies.solve import Found, solve_apart, solve_jointly
+from jaxreg.tracing.compiled import make_room
 
 
 def fit(
@@ -84,11 +85,13 @@ def fit_batch(
 def _solve(request: Request, progress: bool | None) -> Fit:
     with precision(request.settings.dtype):
         plan = Plan(request)
+        first = plan.parts[0].problem
+        make_room((first.programs.model.code, first.structure))
         count, found, rival = math.prod(plan.batch_shape), None, None
         if request.is_traced:
             if progress:
                 raise ValueError("progress cannot be shown under jit, vmap or grad.")
-            problem = plan.parts[0].problem.take(slice(None))
+            problem = first.take(slice(None))
             solution = solve_traced(problem, plan.parts[0].offer)
             found = details(problem, solution.params, plan.shape[0], is_complex=plan.is_complex)
         else:

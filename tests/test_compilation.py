@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreg
+from jaxreg.tracing import compiled
 from tests.curves import DECAY, LINE, T, X, Y, close, compilations, decay, decays, line
 
 pytestmark = pytest.mark.core
@@ -79,3 +80,18 @@ def test_a_model_that_mixes_rows_is_never_padded(mixed):
     close(jaxreg.fit(lambda p, x: line(p, mixed(x)), x, y, LINE).params, [1, 2], 1e-5)
     with pytest.raises(ValueError, match="x has a missing value"):
         jaxreg.fit(lambda p, x: line(p, mixed(x)), np.where(x == 4, np.nan, x), y, LINE)
+
+
+def test_only_so_many_programs_are_kept(monkeypatch):
+    def run(power):
+        return jaxreg.fit(lambda p, x: p[0] * x**power, X, Y, np.ones(1))
+
+    run(1.25)
+    monkeypatch.setattr(compiled, "MOST_PROGRAMS", 0)
+    with compilations() as seen:
+        run(1.25)
+    assert not seen
+    run(1.75)
+    with compilations() as seen:
+        run(1.25)
+    assert seen

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxreg.core.protocols import Loss
 from jaxreg.core.threads import sum_in_threads
+from jaxreg.tracing.compiled import jit
 from jaxreg.tracing.derivatives import push
 from jaxreg.tracing.staging import COMPILER_OPTIONS, staged
 
@@ -72,7 +73,7 @@ class Costs:
         return sum_in_threads(run, -(-count // length)), whole
 
 
-@jax.jit(static_argnums=(0, 1), compiler_options=COMPILER_OPTIONS)
+@jit(static_argnums=(0, 1), compiler_options=COMPILER_OPTIONS)
 def _compiled(kernel: Kernel, loss: Loss, *args: Any) -> list[Array]:
     return staged(functools.partial(kernel, loss), *args)
 

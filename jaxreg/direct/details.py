@@ -11,6 +11,7 @@ from jaxreg.direct.dataset import Dataset
 from jaxreg.direct.factor import factorize
 from jaxreg.engine.details import Details, Local
 from jaxreg.engine.summary import Evaluated, Summary, summarize
+from jaxreg.tracing.compiled import jit
 
 
 def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
@@ -18,7 +19,7 @@ def details(dataset: Dataset, params: np.ndarray, length: int) -> Details:
     shape = dataset.data.y.shape[1:]
     n_missing = dataset.is_missing.reshape(shape)[:length].sum()
     if not len(dataset.y) or not np.isfinite(params).all():
-        blank, summary = np.full(shape, np.nan), Summary._make([np.nan] * 6 + [n_missing])
+        blank, summary = np.full(shape, np.nan), Summary._make([np.nan] * 7 + [n_missing])
         return Details(blank, blank, blank.ravel(), blank.ravel(), summary)
     coefficients, costs = _at(dataset, params)
     predictor, n_obs = _predictor(dataset, coefficients), len(dataset.y)
@@ -87,6 +88,6 @@ def _predictor(dataset: Dataset, coefficients: np.ndarray) -> np.ndarray:
     return values if offset is None else values + offset
 
 
-@jax.jit(static_argnums=(0, 2))
+@jit(static_argnums=(0, 2))
 def _summarize(loss: Loss, at: Evaluated, is_scale_known: bool) -> Any:
     return summarize(loss, at, is_scale_known=is_scale_known, is_complex=False)

@@ -13,6 +13,7 @@ from jaxreg.core.problem import Problem
 from jaxreg.engine.model import Model
 from jaxreg.engine.orthogonal import Orthogonal
 from jaxreg.engine.summary import Evaluated, Summary, summarize
+from jaxreg.tracing.compiled import jit
 
 
 class Details(NamedTuple):
@@ -34,7 +35,7 @@ class Local(NamedTuple):
     mean: Any
 
 
-@jax.jit(static_argnames="is_complex")
+@jit(static_argnames="is_complex")
 def details(problem: Problem, params: Array, length: Array, is_complex: bool) -> Details:
     """The details at `params`, for datasets of `length` rows."""
     problem, params = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1)), params.T
@@ -69,7 +70,7 @@ def details(problem: Problem, params: Array, length: Array, is_complex: bool) ->
     return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found)
 
 
-@jax.jit
+@jit()
 def linearized(problem: Problem, params: Array) -> Local:
     problem, params = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1)), params.T
     objective = Orthogonal(problem)

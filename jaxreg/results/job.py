@@ -22,6 +22,7 @@ from jaxreg.inputs.plan import Plan, check_jacobian_size
 from jaxreg.inputs.request import Request
 from jaxreg.runtime.host import block_of, filled
 from jaxreg.runtime.routes import goes_one_by_one
+from jaxreg.tracing.compiled import jit
 
 _VALUES_AT_ONCE = 2**17
 
@@ -212,7 +213,7 @@ def _joined(pieces: Pieces) -> Any:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *parts)
 
 
-@jax.jit
+@jit()
 def _errors_at(problem: Problem, params: jax.Array) -> Errors:
     problem = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1))
     zeros = jnp.zeros(len(params), int)

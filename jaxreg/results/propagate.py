@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.core.numerics import null_tolerance
 from jaxreg.core.problem import Role
+from jaxreg.tracing.compiled import jit
 from jaxreg.tracing.derivatives import modes, pull, push
 from jaxreg.tracing.program import trace
 
@@ -48,7 +49,7 @@ def over_datasets(
     return jax.tree.map(lambda a: a.reshape(batch_shape + a.shape[1:])[()], found)
 
 
-@jax.jit
+@jit()
 def _run(program: Any, *arrays: jax.Array) -> Any:
     return jax.vmap(program)(*arrays)
 

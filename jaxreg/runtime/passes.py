@@ -12,6 +12,7 @@ from jaxreg.core.problem import Problem
 from jaxreg.core.threads import cores
 from jaxreg.runtime.host import block_of, filled, tiling_of
 from jaxreg.runtime.tiles import Tiling, over_tiles
+from jaxreg.tracing.compiled import jit
 from jaxreg.tracing.staging import COMPILER_OPTIONS
 
 _LANES = 40
@@ -64,6 +65,6 @@ def put(whole: Any, rows: np.ndarray, part: Any) -> None:
         array[rows] = own
 
 
-@jax.jit(static_argnums=(4, 5), compiler_options=COMPILER_OPTIONS)
+@jit(static_argnums=(4, 5), compiler_options=COMPILER_OPTIONS)
 def _block(problem: Problem, own: Any, common: Any, count: Any, function: Any, lanes: int) -> Any:
     return over_tiles(lambda tile, own, _: function(tile, own, common), problem, own, count, lanes)

@@ -17,6 +17,7 @@ from jaxreg.core.numerics import choose
 from jaxreg.core.problem import Problem, Progress, Solution
 from jaxreg.engine.loop import begin
 from jaxreg.engine.solve import Attempt, attempt, conclude, objective_for, settle
+from jaxreg.tracing.compiled import jit
 from jaxreg.tracing.staging import COMPILER_OPTIONS
 
 
@@ -55,7 +56,7 @@ class Restart(NamedTuple):
     peak_rank: Any
 
 
-@jax.jit(static_argnames=("lanes", "quick"), compiler_options=COMPILER_OPTIONS)
+@jit(static_argnames=("lanes", "quick"), compiler_options=COMPILER_OPTIONS)
 def attempt_block(
     problem: Problem,
     paused: Progress | None,
@@ -76,13 +77,13 @@ def attempt_block(
     return over_tiles(solve, problem, paused, count, lanes)
 
 
-@jax.jit(static_argnames="quick")
+@jit(static_argnames="quick")
 def first_progress(problem: Problem, *, quick: bool) -> Progress:
     objective = objective_for(problem.map_data(lambda a: jnp.moveaxis(a, 0, -1)), quick=quick)
     return begin(objective, objective.start)
 
 
-@jax.jit(static_argnames="lanes", compiler_options=COMPILER_OPTIONS)
+@jit(static_argnames="lanes", compiler_options=COMPILER_OPTIONS)
 def settle_block(problem: Problem, restart: Restart, count: Array, *, lanes: int) -> Solution:
     def solve(tile: Problem, restart: Restart, is_wanted: Array) -> Solution:
         objective = objective_for(tile)

@@ -18,6 +18,7 @@ from jaxreg.engine.observations import Observations
 from jaxreg.engine.traced import find_traced, finish_traced
 from jaxreg.runtime.host import capped, solve_on_host, tiling_of
 from jaxreg.runtime.passes import pass_over, pass_tiling, put
+from jaxreg.tracing.compiled import jit
 from jaxreg.tracing.lanes import over_lanes, run_lanes
 from jaxreg.tracing.program import Program
 
@@ -112,7 +113,7 @@ def in_canonical_form(
     return solution
 
 
-@jax.jit
+@jit()
 def solve_traced(problem: Problem, offer: Offer) -> Solution:
     """All of the above under the user's own `jit`, `vmap` or `grad`."""
     problem = problem.map_data(lambda a: jnp.moveaxis(a, 0, -1))
