@@ -21,6 +21,7 @@ from jaxreg.engine.summary import Summary
 from jaxreg.inputs.plan import Plan, check_jacobian_size
 from jaxreg.inputs.request import Request
 from jaxreg.runtime.host import block_of, filled
+from jaxreg.runtime.passes import joined
 from jaxreg.runtime.routes import goes_one_by_one
 from jaxreg.tracing.compiled import jit
 
@@ -210,7 +211,7 @@ def _joined(pieces: Pieces) -> Any:
     if len(parts) == 1:
         return parts[0]
     order = np.argsort(np.concatenate(places))
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *parts)
+    return jax.tree.map(itemgetter(order), joined(list(parts)))
 
 
 @jit()

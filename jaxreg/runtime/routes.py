@@ -16,6 +16,7 @@ from jaxreg.direct.dataset import Dataset
 from jaxreg.direct.solve import is_unusable, solve
 from jaxreg.losses.box_cox import BoxCox
 from jaxreg.runtime.host import solve_on_host
+from jaxreg.runtime.passes import put
 
 _FEW = 64  # so many datasets are solved one by one before the engine could compile
 _FEW_IF_INTRICATE = 1000  # it compiles longer for Firth's penalty or a loss's own parameters
@@ -52,8 +53,7 @@ def solve_problem(
         for rows, part in pieces:
             if solution is None:
                 solution = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), part)
-            for whole, own in zip(*map(jax.tree.leaves, (solution, part)), strict=True):
-                whole[rows] = own
+            put(solution, rows, part)
             on_done(len(rows))
             is_left[rows] = False
 

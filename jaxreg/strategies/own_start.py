@@ -23,9 +23,8 @@ from jaxreg.tracing.lanes import over_lanes, run_lanes
 from jaxreg.tracing.program import Program
 
 _BRIEF_STEPS = 40
-_CLEARLY = (
-    8.0  # dispersions by which a runaway must beat an optimum: more than one stray point gives
-)
+# Dispersions by which a runaway must beat an optimum: more than one stray point gives.
+_CLEARLY = 8.0
 
 
 class Offer(NamedTuple):
